@@ -1,0 +1,1 @@
+"""A hospital: its cohorts, its training, and all that may leave it."""

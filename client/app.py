@@ -1,0 +1,40 @@
+"""The Flower `ClientApp`: the same one in a simulation and in a hospital."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+
+from fedslide.client.policy import Outgoing, PolicyError
+from fedslide.client.site import Site
+from fedslide.common import messages
+
+R = TypeVar("R", bound=messages.Request)
+log = logging.getLogger(__name__)
+
+
+def build_client_app(site: Site) -> ClientApp:
+    app = ClientApp()
+
+    def route(kind: type[R], handler: Callable[[R], Outgoing]) -> None:
+        def answer(message: Message, context: Context) -> Message:
+            try:
+                return Message(site.gate.let_out(handler(messages.unpack(message, kind))), reply_to=message)
+            except Exception as error:
+                # An exception's text may hold ids and paths, so it stays in the site's log and only a code leaves.
+                log.exception("%s could not answer %s", site.name, kind.message_type)
+                fault = messages.Fault.POLICY if isinstance(error, PolicyError) else messages.Fault.SITE
+                return Message(Error(fault, ""), reply_to=message)
+
+        category, action = kind.message_type.split(".")
+        getattr(app, category)(action)(answer)
+
+    route(messages.Poll, site.announce)
+    route(messages.Describe, site.describe)
+    route(messages.Brief, site.prepare)
+    route(messages.Round, site.train)
+    route(messages.Candidate, site.assess)
+    route(messages.Release, site.accept)
+    return app

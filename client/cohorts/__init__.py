@@ -1,0 +1,1 @@
+"""Label tables and bags, as they lie in a cohort folder."""

@@ -1,0 +1,138 @@
+"""A cohort folder: its table's rows joined to their files, all checked before any work starts."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedslide.client.cohorts.bag_files import BAG_SUFFIXES, read_bag
+from fedslide.client.cohorts.label_table import LabelTable, Row, column_name, find_table, read_label_table
+from fedslide.client.cohorts.labels import usual_spellings
+from fedslide.client.cohorts.listing import files_by_id
+from fedslide.client.cohorts.slide import Slide
+from fedslide.common.errors import InputError, refuse, suggest
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.progress import tracked
+from fedslide.common.tasks.task import plain
+
+
+class Cohort:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.table: LabelTable = read_label_table(find_table(folder))
+
+    def has(self, column: str) -> bool:
+        return column in self.table.columns
+
+    def column(self, name: str | None, default: str) -> str | None:
+        """The column that the user named, which must exist, or else the default one if there is one."""
+        if name is None:
+            return default if self.has(default) else None
+        if not self.has(column_name(name)):
+            raise InputError(f"{self.table.path} has no column {name!r}. {suggest(name, self.table.columns)}")
+        return column_name(name)
+
+    def slides(self, site_column: str | None = None, fold_column: str | None = None) -> list[Slide]:
+        """The table's slides, with tasks and labels as it spells them. Their files are found, not yet read."""
+        optional = ["patient_id", "task", site_column, fold_column]
+        filled = ["slide_id", "label", *(column for column in optional if column and self.has(column))]
+        rows = self.table.rows
+        sites = usual_spellings(row.cells[site_column] for row in rows) if site_column else {}
+        slides, problems = [], []
+        for row in rows:
+            place, cells = self.table.place(row), row.cells
+            if blank := [column for column in filled if not cells[column]]:
+                problems.append(f"{place}: {blank[0]} is empty. Fill it in, or remove the row.")
+            elif fold_column and not re.fullmatch(r"\d{1,9}([.,]0+)?", cells[fold_column]):
+                problems.append(
+                    f"{place}: {fold_column} is {cells[fold_column]!r}. Number the folds 0, 1, 2 and so on."
+                )
+            else:
+                slide_id = self._slide_id(row)
+                slides.append(
+                    Slide(
+                        slide_id=slide_id,
+                        # Two spellings of one patient would put them on both sides of a split.
+                        patient=cells["patient_id"].upper() if self.has("patient_id") else slide_id,
+                        task=cells.get("task", ""),
+                        label=cells["label"],
+                        path="",
+                        site=sites[plain(cells[site_column])] if site_column else None,
+                        fold=int(re.split("[.,]", cells[fold_column])[0]) if fold_column else None,
+                        place=place,
+                    )
+                )
+        refuse(problems + _repeats(slides))
+        return slides
+
+    def _slide_id(self, row: Row) -> str:
+        written = row.cells["slide_id"]
+        return Path(written).stem if written.lower().endswith(FILE_SUFFIXES) else written
+
+    def with_files(self, slides: Sequence[Slide]) -> list[Slide]:
+        folder = self.folder / "features"
+        if not folder.is_dir():
+            raise InputError(f"{self.folder} has no features/ folder. Put each slide's bag there as <slide_id>.h5.")
+        files = files_by_id([folder], BAG_SUFFIXES)
+        problems = []
+        for slide in slides:
+            found = files.get(slide.slide_id, [])
+            if not found:
+                problems.append(
+                    f"{slide.place}: slide {slide.slide_id!r} has no bag. "
+                    f"Add {folder / slide.slide_id}.h5, or remove the row."
+                )
+            elif len(found) > 1:
+                problems.append(f"{slide.place}: both {found[0]} and {found[1]} fit this slide. Remove one.")
+        refuse(problems)
+        return [slide.replace(path=str(files[slide.slide_id][0].absolute())) for slide in slides]
+
+
+FILE_SUFFIXES = (*BAG_SUFFIXES, ".svs", ".tif", ".tiff", ".ndpi", ".mrxs")
+
+
+def _repeats(slides: Sequence[Slide]) -> list[str]:
+    """Slides listed twice, and patients in two folds."""
+    problems = []
+    by_id: dict[str, Slide] = {}
+    by_patient: dict[str, Slide] = {}
+    for slide in slides:
+        if (first := by_id.setdefault(slide.slide_id, slide)) is not slide:
+            problems.append(
+                f"{slide.place}: duplicate slide_id {slide.slide_id!r}, first in {_row(first)}. Remove one."
+            )
+        elif (first := by_patient.setdefault(slide.patient, slide)).fold != slide.fold:
+            problems.append(
+                f"{slide.place}: patient {slide.patient!r} is in fold {slide.fold} here and in fold {first.fold} in "
+                f"{_row(first)}. Put all of a patient's slides in one fold."
+            )
+    return problems
+
+
+def _row(slide: Slide) -> str:
+    return slide.place.rpartition(", ")[2]
+
+
+def check_bags(slides: Sequence[Slide]) -> FeatureSpec:
+    """Read every bag once, and give the feature spec that they share."""
+    problems = []
+    by_spec: dict[FeatureSpec, list[Slide]] = defaultdict(list)
+    for slide in tracked(slides, "Checking bags"):
+        try:
+            by_spec[read_bag(Path(slide.path))[1]].append(slide)
+        except InputError as error:
+            problems.append(f"{slide.place}: {error}")
+    if not by_spec:
+        refuse(problems)
+    # The odd ones out are the ones to name. Bags with and without patches may mix.
+    usual = max(by_spec, key=lambda spec: len(by_spec[spec]))
+    grids = Counter({spec.patches: len(group) for spec, group in by_spec.items() if spec.patches})
+    usual = usual.replace(patches=grids.most_common(1)[0][0] if grids else 0)
+    problems += [
+        f"{slide.place}: {slide.path} has {fault}, as in the other bags. Extract all slides in the same way."
+        for spec, group in by_spec.items()
+        if (fault := spec.mismatch(usual))
+        for slide in group
+    ]
+    refuse(problems)
+    return usual

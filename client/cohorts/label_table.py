@@ -1,0 +1,121 @@
+"""The one reader of label tables: CSV, TSV and Excel, as people save them."""
+
+import csv
+import io
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedslide.common.errors import InputError, refuse
+from fedslide.common.tasks.task import plain
+
+TABLE_NAMES = ("labels.csv", "labels.tsv", "labels.xlsx")
+REQUIRED = ("slide_id", "label")
+# CLAM's and STAMP's names, which serve where ours is absent.
+OTHER_NAMES = {"slide_id": ("filename", "slide"), "patient_id": ("case_id", "patient")}
+
+Cells = list[tuple[int, list[str]]]
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    """As an editor or a spreadsheet shows it."""
+    cells: dict[str, str]
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    path: Path
+    columns: tuple[str, ...]
+    rows: tuple[Row, ...]
+
+    def place(self, row: Row) -> str:
+        return f"{self.path}, row {row.number}"
+
+
+def column_name(header: str) -> str:
+    return re.sub(r"[ -]", "_", plain(header))
+
+
+def find_table(cohort: Path) -> Path:
+    if not cohort.is_dir():
+        raise InputError(f"{cohort} is not a folder. A cohort is a folder with labels.csv and features/ or slides/.")
+    found = sorted(path for path in cohort.iterdir() if path.name.lower() in TABLE_NAMES)
+    if not found:
+        raise InputError(f"{cohort} has no labels.csv. Add one with the columns slide_id and label.")
+    if len(found) > 1:
+        raise InputError(f"{cohort} has both {found[0].name} and {found[1].name}. Keep only the one that is meant.")
+    return found[0]
+
+
+def read_label_table(path: Path) -> LabelTable:
+    try:
+        readings = _sheets(path) if path.suffix.lower() == ".xlsx" else _splits(path)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the file and its permissions.") from None
+    for lines in readings:
+        # The header is the first row that names the required columns; a title may stand above it.
+        for index, (_, cells) in enumerate(lines):
+            if set(REQUIRED) <= set(columns := _columns(cells)):
+                return _table(path, columns, lines[index:])
+    raise InputError(f"{path} has no header row with the columns slide_id and label. Add or rename them.")
+
+
+def _splits(path: Path) -> list[Cells]:
+    """The file's cells under each separator that people use."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    try:
+        return [
+            list(enumerate(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1))
+            for separator in ",;\t|"
+        ]
+    except csv.Error as error:
+        raise InputError(f"{path} is not a readable table ({error}). Look for an unclosed quotation mark.") from None
+
+
+def _sheets(path: Path) -> list[Cells]:
+    import pandas as pd
+
+    try:
+        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, keep_default_na=False, engine="openpyxl")
+    except (ValueError, KeyError, zipfile.BadZipFile):
+        raise InputError(f"{path} is not an Excel workbook. Save it again as .xlsx or as CSV.") from None
+    return [list(enumerate(sheet.to_numpy().tolist(), 1)) for sheet in sheets.values()]
+
+
+def _columns(header: list[str]) -> list[str]:
+    columns = [column_name(cell) for cell in header]
+    for ours, others in OTHER_NAMES.items():
+        for other in others:
+            if ours not in columns and other in columns:
+                columns[columns.index(other)] = ours
+    return columns
+
+
+def _table(path: Path, columns: list[str], lines: Cells) -> LabelTable:
+    (header_row, header), *body = lines
+    problems = [
+        f"{path}, row {header_row}: two columns are called {name}. Rename or remove one."
+        for name in sorted({name for name in columns if name and columns.count(name) > 1})
+    ]
+    rows = []
+    for number, raw in body:
+        cells = [cell.strip() for cell in raw]
+        if not any(cells) or raw == header:
+            continue
+        if any(cells[len(columns) :]) or any("\n" in cell and cell.count(",") >= len(columns) - 1 for cell in cells):
+            problems.append(
+                f"{path}, row {number}: the cells do not line up with the header. Put quotation marks around a "
+                "value that holds the separator, and close any that are open."
+            )
+        cells += [""] * (len(columns) - len(cells))
+        rows.append(Row(number, dict(zip(columns, cells, strict=False))))
+    if not rows:
+        problems.append(f"{path} has no rows under its header. Add one row for each slide.")
+    refuse(problems)
+    return LabelTable(path, tuple(columns), tuple(rows))

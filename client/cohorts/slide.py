@@ -1,0 +1,36 @@
+"""One labelled slide, as a site knows it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from fedslide.common.records import Record
+from fedslide.common.tasks.task import ClassName
+
+
+class Slide(Record):
+    slide_id: str
+    patient: str
+    task: str
+    label: str
+    path: str
+    """The slide's bag."""
+    site: str | None = None
+    fold: int | None = None
+    place: str = ""
+    """The table and row that list it, for messages."""
+
+    @property
+    def class_name(self) -> ClassName:
+        return ClassName(self.task, self.label)
+
+
+def patients_of(slides: Iterable[Slide]) -> set[str]:
+    return {slide.patient for slide in slides}
+
+
+def grouped(slides: Iterable[Slide], field: str) -> dict[str, list[Slide]]:
+    """Slides by the value of a field, in order of that value."""
+    groups: dict[str, list[Slide]] = defaultdict(list)
+    for slide in slides:
+        groups[getattr(slide, field)].append(slide)
+    return dict(sorted(groups.items()))

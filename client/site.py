@@ -1,0 +1,116 @@
+"""A site's answer to each request. Every answer is safe to give again."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from fedslide.client.cohorts.cache import Cache
+from fedslide.client.cohorts.slide import grouped
+from fedslide.client.ledger import Batch, Ledger, Seal
+from fedslide.client.policy import Cell, Gate, Outgoing, cell_of
+from fedslide.client.summaries import class_references, describe, score_group
+from fedslide.client.training.buffer import Shelf, restock
+from fedslide.client.training.local import train_round
+from fedslide.client.training.step import Material
+from fedslide.common import messages
+from fedslide.common.bags import in_groups
+from fedslide.common.hit import HIT
+from fedslide.common.inference import Scorer, embed
+from fedslide.common.methods.protocol import Methods
+from fedslide.common.model import Model
+from fedslide.common.seeds import derive_seed
+from fedslide.common.store import Store
+
+
+class Site:
+    def __init__(self, store: Store, methods: Methods, cache: Cache, device: torch.device) -> None:
+        self.store, self.methods, self.cache, self.device = store, methods, cache, device
+        self.ledger = Ledger(store)
+        self.gate = Gate(store)
+        self.name = self.ledger.profile.name
+        self._trained_on: list[Cell] = []
+
+    def announce(self, poll: messages.Poll) -> Outgoing:
+        self.ledger.form_batches(poll.tasks)
+        batches = self.ledger.open_batches()
+        announcement = messages.Announcement(
+            release=self.store.last(Model),
+            offers=tuple(batch.offer() for batch in batches),
+            unknown_tasks=self.ledger.unknown_tasks(),
+        )
+        return Outgoing(announcement, _cells(batches))
+
+    def describe(self, request: messages.Describe) -> Outgoing:
+        batches = [self.ledger.open_batch(number) for number in request.batches]
+        matrix = request.sketch_matrix.to(self.device)
+        statistics = tuple(describe(batch, self.cache.bag, matrix) for batch in batches)
+        return Outgoing(messages.Description(statistics=statistics), _cells(batches))
+
+    def prepare(self, brief: messages.Brief) -> Outgoing:
+        self.store.put(brief)
+        self.cache.forget(self)
+        return Outgoing(messages.Done())
+
+    def train(self, request: messages.Round) -> Outgoing:
+        material = self.cache.fetch(self, self._gather_material)
+        brief = material.brief
+        if brief.stage != request.stage:
+            raise LookupError(f"this site was briefed for stage {brief.stage}, not {request.stage}")
+        seed = derive_seed(brief.seed, self.name, request.stage, request.round)
+        change = train_round(material, self.methods[brief.method], request.weights, request.round, seed)
+        return Outgoing(messages.Update(change=change), self._trained_on)
+
+    def _gather_material(self) -> Material:
+        brief = self.store.require(messages.Brief)
+        batches = [self.ledger.open_batch(number) for number in brief.batches]
+        shelves = self.store.all(Shelf)
+        sealed = [self.store.require(Batch, seal.batch) for seal in self.store.all(Seal)] if shelves else []
+        self._trained_on = _cells([*batches, *sealed])
+        slides = [slide for batch in batches for slide in batch.training]
+        return Material(self.name, brief, slides, shelves, self.cache.bag, self.device)
+
+    def assess(self, candidate: messages.Candidate) -> Outgoing:
+        model = candidate.model
+        scorer = Scorer(model, self.device)
+        groups = self.ledger.validation_groups(self._batches_in(model))
+        batches = [self.ledger.open_batch(number) for number in candidate.references_for]
+        network = scorer.network
+        assessment = messages.Assessment(
+            scores=tuple(score_group(group, self.cache.bag, scorer, model.classes) for group in groups),
+            references=tuple(class_references(batch, self.cache.bag, network) for batch in batches) if network else (),
+        )
+        return Outgoing(assessment, [*_cells(batches), *(cell_of(group.slides) for group in groups)])
+
+    def accept(self, release: messages.Release) -> Outgoing:
+        """Keep the release, and seal the batches that it holds."""
+        model = release.model
+        batches = [batch for batch in self.ledger.open_batches() if batch.number in self._batches_in(model)]
+        shelves = []
+        if batches and model.network and self.methods[model.method].keeps_regions:
+            offered = self._offered(batches, model.network.build().to(self.device), release.seed)
+            shelves = restock(self.store.all(Shelf), offered, release.settings.buffer_regions)
+        with self.store.transaction():
+            for shelf in shelves:
+                self.store.put(shelf, repr(tuple(shelf.name)))
+            for batch in batches:
+                self.store.put(Seal(batch=batch.number, release=model.release), batch.number)
+            self.store.put(model, model.release)
+        self.cache.forget(self)
+        return Outgoing(messages.Done())
+
+    def _offered(self, batches: Iterable[Batch], network: HIT, seed: int) -> Iterator[Shelf]:
+        for batch in batches:
+            generator = torch.Generator().manual_seed(derive_seed(seed, self.name, "buffer", batch.number))
+            for slides in grouped(batch.training, "label").values():
+                for bags in in_groups(self.cache.bag(slide.path) for slide in slides):
+                    for bag, gradient in zip(bags, embed(network, bags), strict=True):
+                        yield Shelf.of_slide(
+                            slides[0].class_name, bag, gradient, network.architecture.patches, generator
+                        )
+
+    def _batches_in(self, model: Model) -> list[int]:
+        return [name.number for name in model.batches if name.site == self.name]
+
+
+def _cells(batches: Iterable[Batch]) -> list[Cell]:
+    return [cell_of(slides) for batch in batches for slides in grouped(batch.training, "label").values()]

@@ -1,0 +1,45 @@
+"""One round of training at one site."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedslide.client.training.sampling import regions_per_bag, schedule
+from fedslide.client.training.step import Material, SiteStep
+from fedslide.common.methods.protocol import Method
+from fedslide.common.settings import Settings
+
+MAX_GRADIENT_NORM = 5.0
+
+
+def learning_rate(round_number: int, settings: Settings) -> float:
+    """A cosine decay over the stage's rounds, which count from 1."""
+    return settings.learning_rate * (1 + math.cos(math.pi * (round_number - 1) / settings.rounds)) / 2
+
+
+def train_round(material: Material, method: Method, weights: Tensor, round_number: int, seed: int) -> Tensor:
+    """The change to the weights. The optimiser starts afresh, so the same request gives the same answer."""
+    settings, learner = material.brief.settings, material.learner
+    rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
+    # All parameters are views of one vector, so that the optimiser's step is one operation.
+    vector = weights.to(material.device, copy=True)
+    learner.load_vector(vector)
+    parameters = list(learner.parameters())
+    optimiser = torch.optim.AdamW(
+        [vector],
+        learning_rate(round_number, settings),
+        weight_decay=settings.weight_decay,
+        fused=True,
+        betas=(settings.x.get("b1", 0.9), 0.999),
+        eps=settings.x.get("eps", 1e-8),
+    )
+    regions = regions_per_bag(material.typical_regions, settings)
+    for chosen in schedule(len(material.slides), settings, rng):
+        loss = method.loss(SiteStep(material, chosen, regions, rng, generator))
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        gradient = torch.cat([part.flatten() for part in gradients])
+        vector.grad = gradient.mul_((MAX_GRADIENT_NORM / gradient.norm()).clamp_max(1))
+        optimiser.step()
+    return vector.cpu() - weights

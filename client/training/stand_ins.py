@@ -1,0 +1,50 @@
+"""Synthetic bags of any class at any centre, drawn from the federation's cohort statistics."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.random import Generator
+
+from fedslide.common.bags import Bag, scale_rows
+from fedslide.common.messages import Population
+from fedslide.common.tasks.task import ClassName
+
+
+class StandIns:
+    def __init__(self, population: Population, classes: Sequence[ClassName], site: str) -> None:
+        self.population = population
+        self._tasks = [classes[label].task for label in population.labels.tolist()]
+        of_class = np.arange(len(classes))[:, None] == population.labels.numpy()
+        anywhere = of_class * population.patients.numpy()
+        elsewhere = anywhere * (np.array(population.sites) != site)
+        # A class that only this site holds has no other centre to be contrasted with.
+        elsewhere = np.where(elsewhere.any(1, keepdims=True), elsewhere, anywhere)
+        self._anywhere, self._elsewhere = (
+            odds.cumsum(1) / odds.sum(1, keepdims=True) for odds in (anywhere, elsewhere)
+        )
+
+    def choose(self, contrasted: Sequence[int], rehearsed: Sequence[int], rng: Generator) -> list[int]:
+        """Rows of the population: another centre's for each contrasted class, any centre's for each rehearsed one."""
+        thresholds = np.concatenate([self._elsewhere[list(contrasted)], self._anywhere[list(rehearsed)]])
+        return sorted((thresholds > rng.random((len(thresholds), 1))).argmax(1).tolist(), key=self._tasks.__getitem__)
+
+    def draw(self, rows: Sequence[int], regions: int, patches: int, generator: torch.Generator) -> list[Bag]:
+        """A slide mean, regions about it and patches about each region. `rows` are in order of task."""
+        by_task = defaultdict(list)
+        for row in rows:
+            by_task[self._tasks[row]].append(row)
+        bags: list[Bag] = []
+        for task, of_task in by_task.items():
+            variation, count = self.population.variation[task], len(of_task)
+            slides = self.population.means[of_task] + variation.slides.draw(count, generator)
+            drawn = scale_rows(
+                slides[:, None] + variation.regions.draw(count * regions, generator).view(count, regions, -1)
+            )
+            if patches and variation.patch_variance is not None:
+                noise = torch.randn(count, regions, patches, drawn.shape[-1], generator=generator)
+                bags += map(Bag, drawn, scale_rows(drawn[:, :, None] + noise * variation.patch_variance.sqrt()))
+            else:
+                bags += map(Bag, drawn)
+        return bags

@@ -1,0 +1,12 @@
+"""What the coordinator and the sites agree on."""
+
+import os
+
+# These libraries contact outside hosts by default, and read their switches on import.
+os.environ.update(
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+    FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
+    ORT_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)

@@ -1,0 +1,77 @@
+"""A slide's features, alone and stacked with other slides'."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+from torch.nn.utils.rnn import pad_sequence
+
+NUMBERS_AT_ONCE = 1 << 21
+
+
+def scale_rows(rows: Tensor) -> Tensor:
+    """Rows enter every model at unit length times sqrt(D), so that their entries are of order one."""
+    return normalize(rows, dim=-1).mul_(rows.shape[-1] ** 0.5)
+
+
+@dataclass(frozen=True)
+class Bag:
+    """Scaled rows: `regions [N, D]` and, where the slide has them, `patches [N, k*k, D]`."""
+
+    regions: Tensor
+    patches: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.regions)
+
+    def select(self, rows: Tensor) -> "Bag":
+        return Bag(self.regions[rows], None if self.patches is None else self.patches[rows])
+
+    @property
+    def numbers(self) -> int:
+        return self.regions.numel() + (0 if self.patches is None else self.patches.numel())
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Several bags as `regions [B, N, D]` and `patches [B, N, k*k, D]`."""
+
+    regions: Tensor
+    patches: Tensor | None = None
+    present: Tensor | None = None
+    """`[B, N]`, false for padding. None when all bags are N long."""
+    with_patches: Tensor | None = None
+    """`[B]`, false for bags that skip the patch branch. None when all are alike."""
+
+    @classmethod
+    def of(cls, bags: Sequence[Bag], device: torch.device) -> Self:
+        lengths = [len(bag) for bag in bags]
+        present = None if len(set(lengths)) == 1 else torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        regions = pad_sequence([bag.regions for bag in bags], batch_first=True)
+        grids = [bag.patches for bag in bags if bag.patches is not None]
+        patches = with_patches = None
+        if grids:
+            blank = grids[0].new_zeros(1, *grids[0].shape[1:])
+            filled = [blank.expand(len(bag), -1, -1) if bag.patches is None else bag.patches for bag in bags]
+            patches = pad_sequence(filled, batch_first=True)
+            if len(grids) < len(bags):
+                with_patches = torch.tensor([bag.patches is not None for bag in bags])
+        optional = (None if part is None else part.to(device) for part in (patches, present, with_patches))
+        return cls(regions.to(device), *optional)
+
+
+def in_groups(bags: Iterable[Bag]) -> Iterator[list[Bag]]:
+    """Consecutive bags in groups that are small enough to stack, padding included."""
+    group: list[Bag] = []
+    largest = 0
+    for bag in bags:
+        if group and max(largest, bag.numbers) * (len(group) + 1) > NUMBERS_AT_ONCE:
+            yield group
+            group, largest = [], 0
+        group.append(bag)
+        largest = max(largest, bag.numbers)
+    if group:
+        yield group

@@ -1,0 +1,26 @@
+"""How the two sides name and describe a batch."""
+
+from typing import NamedTuple
+
+from pydantic import Field, PositiveInt
+
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.records import Record
+
+
+class BatchName(NamedTuple):
+    site: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.site}/{self.number}"
+
+
+class Offer(Record):
+    """A batch as a site announces it."""
+
+    number: PositiveInt
+    task: str
+    patients: dict[str, PositiveInt] = Field(min_length=1)
+    """Training patients, by label."""
+    spec: FeatureSpec

@@ -1,0 +1,26 @@
+"""Choosing where tensors live."""
+
+import os
+
+import torch
+
+from fedslide.common.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    """`auto` is the first GPU where there is one, and otherwise the CPU."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
+        raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"There is no device {name!r}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+        )
+    return torch.device(name)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, which under a scheduler are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

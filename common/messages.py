@@ -1,0 +1,153 @@
+"""Every request that a coordinator may make, every reply that a site may give, and their Flower form."""
+
+from enum import IntEnum
+from typing import ClassVar, TypeVar
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Message, RecordDict
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from fedslide.common.batches import Offer
+from fedslide.common.hit import Architecture
+from fedslide.common.model import Model
+from fedslide.common.records import Record
+from fedslide.common.settings import Settings
+from fedslide.common.statistics import BatchStatistics, Scatter
+from fedslide.common.tasks.task import ClassName, Task
+from fedslide.common.tensor_records import TensorRecord
+
+R = TypeVar("R", bound=Record)
+
+
+class Fault(IntEnum):
+    """All that a site says about a request that it did not answer. Flower's own codes are below 100."""
+
+    SITE = 100
+    POLICY = 101
+
+
+class Request(TensorRecord):
+    message_type: ClassVar[str]
+
+
+class Reply(TensorRecord):
+    pass
+
+
+class Done(Reply):
+    pass
+
+
+class Poll(Request):
+    """Tells a site the tasks, and asks what it has to offer."""
+
+    message_type = "query.poll"
+    tasks: tuple[Task, ...]
+
+
+class Announcement(Reply):
+    release: NonNegativeInt
+    """The newest release that the site holds."""
+    offers: tuple[Offer, ...]
+    unknown_tasks: tuple[str, ...]
+    """Tasks that the site has slides for, and that the coordinator has not defined."""
+
+
+class Describe(Request):
+    message_type = "query.describe"
+    batches: tuple[int, ...]
+    sketch_matrix: Tensor
+
+
+class Description(Reply):
+    statistics: tuple[BatchStatistics, ...]
+
+
+class Variation(TensorRecord):
+    """How a task's bags vary about their class mean, summed over all sites."""
+
+    slides: Scatter
+    regions: Scatter
+    patch_variance: Tensor | None
+
+
+class Population(TensorRecord):
+    """The Gaussians that stand-ins are drawn from. Each row is one class of one batch."""
+
+    sites: tuple[str, ...]
+    labels: Tensor  # [rows], indices into the classes
+    patients: Tensor  # [rows]
+    means: Tensor  # [rows, D]
+    references: Tensor  # [rows, width], the PPGD targets; zero for the stage's own batches
+    variation: dict[str, Variation]
+
+
+class Brief(Request):
+    """All that stays the same through a stage's rounds."""
+
+    message_type = "train.brief"
+    stage: PositiveInt
+    method: str
+    settings: Settings
+    seed: int
+    architecture: Architecture
+    classes: tuple[ClassName, ...]
+    patients: tuple[PositiveInt, ...]
+    batches: tuple[int, ...]
+    """The receiving site's batches in this stage."""
+    prototypes: Tensor | None
+    population: Population | None
+
+    @property
+    def text_width(self) -> int:
+        return 0 if self.prototypes is None else self.prototypes.shape[1]
+
+
+class Round(Request):
+    message_type = "train.round"
+    stage: PositiveInt
+    round: PositiveInt
+    weights: Tensor
+
+
+class Update(Reply):
+    change: Tensor
+
+
+class Candidate(Request):
+    message_type = "evaluate.candidate"
+    model: Model
+    references_for: tuple[int, ...]
+
+
+class GroupScore(TensorRecord):
+    """Sums over one fixed group of validation patients, for each point of the fusion grid."""
+
+    task: str | None
+    """None for a group that mixes tasks."""
+    patients: PositiveInt
+    log_loss: Tensor
+    correct: Tensor
+
+
+class Assessment(Reply):
+    scores: tuple[GroupScore, ...]
+    references: tuple[Tensor, ...]
+    """For each batch asked about, the `[classes, width]` mean unit embeddings."""
+
+
+class Release(Request):
+    message_type = "train.release"
+    model: Model
+    settings: Settings
+    seed: int
+
+
+def pack(record: Record) -> RecordDict:
+    """One array for the whole record: over the network each array costs its own requests."""
+    return RecordDict({"record": ArrayRecord({"bytes": Array(np.frombuffer(record.to_bytes(), np.uint8))})})
+
+
+def unpack(message: Message, kind: type[R]) -> R:
+    return kind.from_bytes(message.content.array_records["record"]["bytes"].numpy().tobytes())

@@ -1,0 +1,33 @@
+"""ADaFGrad (Bui et al.): the paper's recipe at each site, with the weights averaged."""
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedslide.common.hit import Output
+from fedslide.common.losses import gradient_distillation_loss, prototype_loss, self_similarity_loss
+from fedslide.common.methods.protocol import Method, Step
+from fedslide.common.settings import Settings
+
+
+def ovla_loss(step: Step, real: Output) -> Tensor:
+    """Eq. 4: online vision-language adaptation of the real bags' region features."""
+    aligned = step.aligner(real.regions)
+    towards_text = prototype_loss(aligned, step.real.labels, step.prototypes)
+    alike = self_similarity_loss(aligned, real.regions)
+    return step.settings.prototype_weight * towards_text + step.settings.self_similarity_weight * alike
+
+
+class ADaFGrad(Method):
+    defaults = Settings()
+    uses_text = True
+    keeps_regions = True
+
+    def loss(self, step: Step) -> Tensor:
+        """Eq. 11."""
+        settings, replay = step.settings, step.replay()
+        real, replayed = step.forward(step.real, replay, described=settings.max_regions)
+        loss = cross_entropy(real.logits, step.real.labels) + ovla_loss(step, real)
+        if replay.bags:
+            loss += settings.replay_weight * cross_entropy(replayed.logits, replay.labels)
+            loss += settings.ppgd_weight * gradient_distillation_loss(replayed.slides, replay.references)
+        return loss

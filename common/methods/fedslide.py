@@ -1,0 +1,48 @@
+"""The default method: ADaFGrad with stand-ins, SCDA's cross-centre constraint and a closed-form head."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedslide.common.losses import gradient_distillation_loss, supervised_contrastive_loss
+from fedslide.common.methods.adafgrad import ovla_loss
+from fedslide.common.methods.protocol import Method, Step
+from fedslide.common.settings import Settings
+
+# Regions come in random order, so the first few are a fair sample, and OVLA on them costs little.
+OVLA_REGIONS = 3
+
+
+class FedSlide(Method):
+    defaults = Settings(replay_weight=1, min_steps=4, learning_rate=2e-3, slide_noise=0.3)
+    uses_text = True
+    uses_statistics = True
+    keeps_regions = True
+    rehearses_everywhere = True
+
+    def loss(self, step: Step) -> Tensor:
+        settings = step.settings
+        x = settings.x
+        replay = step.replay() if x.get("buro") else step.replay_slides()
+        sources = step.real, replay, step.stand_ins(step.real.labels if step.real.bags else replay.labels)
+        weights = 1.0, settings.replay_weight, settings.stand_in_weight
+        outputs = step.forward(*sources, described=OVLA_REGIONS)
+
+        # A site sees classes at other rates than the federation does, and the newest most of all. Offsetting
+        # the logits by that ratio keeps its own mix out of the head.
+        shares = torch.stack([weight * part.shares for weight, part in zip(weights, sources, strict=True)]).sum(0)
+        offset = x.get("adjust", 1) * ((shares + 1e-6).log() - x.get("tau", 0.5) * step.patients.log())
+        terms = [
+            weight * cross_entropy(output.logits + offset, source.labels)
+            for weight, source, output in zip(weights, sources, outputs, strict=True)
+            if source.bags
+        ]
+        if step.real.bags:
+            terms.append(ovla_loss(step, outputs[0]))
+
+        slides = torch.cat([output.slides for output in outputs])
+        labels = torch.cat([source.labels for source in sources])
+        references = torch.cat([source.references for source in sources])
+        terms.append(settings.contrastive_weight * supervised_contrastive_loss(slides, labels))
+        terms.append(settings.ppgd_weight * gradient_distillation_loss(slides, references))
+        return torch.stack(terms).sum()

@@ -1,0 +1,61 @@
+"""ADaFGrad's metrics and balanced accuracy, as pure functions. Accuracies are percentages."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+
+def accuracy(predicted: Integers, truth: Integers) -> float:
+    return 100 * float((predicted == truth).mean())
+
+
+def balanced_accuracy(predicted: Integers, truth: Integers) -> float:
+    """The mean recall over the classes that occur in `truth`."""
+    return float(np.mean([accuracy(predicted[truth == label], truth[truth == label]) for label in np.unique(truth)]))
+
+
+def auc(scores: Floats, positive: NDArray[np.bool_]) -> float | None:
+    """The chance that a positive outscores a negative, with ties as a half. None unless there are both."""
+    negatives = np.sort(scores[~positive])
+    if not positive.any() or not len(negatives):
+        return None
+    below, at_most = (np.searchsorted(negatives, scores[positive], side=side) for side in ("left", "right"))
+    return float((below + at_most).mean() / 2 / len(negatives))
+
+
+def mean_of(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
+
+
+# Below, `history [stages, tasks]` holds each task's score after each stage, and `arrival [tasks]` the stage that
+# first taught it. The paper's case is task t in stage t, where "the tasks before the last stage" are its T - 1.
+
+
+def running_mean(history: Floats, arrival: Integers) -> float | None:
+    """Eq. 12 (mACC): the mean over stages of the mean over the tasks seen so far."""
+    seen = (row[(arrival <= stage) & ~np.isnan(row)] for stage, row in enumerate(history))
+    return mean_of([mean_of(scores.tolist()) for scores in seen])
+
+
+def backward_transfer(history: Floats, arrival: Integers) -> float | None:
+    """Eq. 13 (BWT): the final score less the score on arrival."""
+    last = len(history) - 1
+    return mean_of([history[last, task] - history[first, task] for task, first in enumerate(arrival) if first < last])
+
+
+def forward_transfer(history: Floats, arrival: Integers, untrained: Floats) -> float | None:
+    """Eq. 14 (FWT): the score just before arrival less that of the untrained network."""
+    return mean_of([history[first - 1, task] - untrained[task] for task, first in enumerate(arrival) if first > 0])
+
+
+def forgetting(history: Floats, arrival: Integers) -> float | None:
+    """Eq. 15 (FGT): the best score since arrival less the final one."""
+    last = len(history) - 1
+    return mean_of(
+        [history[first:, task].max() - history[last, task] for task, first in enumerate(arrival) if first < last]
+    )

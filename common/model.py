@@ -1,0 +1,66 @@
+"""A release: one safetensors file that holds all that prediction needs."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fedslide.common.batches import BatchName
+from fedslide.common.closed_form import ClosedFormHead
+from fedslide.common.errors import InputError
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.files import write_file
+from fedslide.common.fusion import Fusion
+from fedslide.common.hit import HIT, Architecture
+from fedslide.common.tasks.task import ClassName, Task
+from fedslide.common.tensor_records import TensorRecord
+
+
+class Network(TensorRecord):
+    architecture: Architecture
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, network: HIT) -> Self:
+        weights = {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
+        return cls(architecture=network.architecture, weights=weights)
+
+    def build(self) -> HIT:
+        network = HIT(self.architecture, len(self.weights["head_bias"]))
+        network.load_state_dict(self.weights)
+        return network
+
+
+class Model(TensorRecord):
+    format: Literal[1] = 1
+    method: str
+    release: int
+    synthetic: bool = False
+    spec: FeatureSpec
+    tasks: tuple[Task, ...]
+    classes: tuple[ClassName, ...]
+    patients: tuple[int, ...]
+    """The training patients of each class."""
+    batches: tuple[BatchName, ...]
+    contributors: tuple[str, ...]
+    """Every site whose updates reached the weights."""
+    network: Network | None
+    closed_form: ClosedFormHead | None
+    fusion: Fusion = Fusion()
+    calibrated: bool = False
+
+    def save(self, path: Path) -> None:
+        write_file(path, self.to_bytes())
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            return cls.from_bytes(path.read_bytes())
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}. Give the path of a model's .safetensors file.") from None
+        except (SafetensorError, KeyError, ValueError):
+            raise InputError(
+                f"{path} is not a model that this version of fedslide can read. It may be damaged, another "
+                "program's file, or from a newer fedslide: copy it again, or upgrade."
+            ) from None

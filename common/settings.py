@@ -1,0 +1,39 @@
+"""The settings of training. Each method has its own defaults."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fedslide.common.records import Record
+
+
+class Settings(Record):
+    width: int | None = Field(default=None, gt=0, multiple_of=2)
+    rounds: PositiveInt = 20
+    local_epochs: PositiveInt = 1
+    min_steps: PositiveInt = 1
+    bags_per_step: PositiveInt = 16
+    region_share: float = Field(default=0.35, gt=0, le=1)
+    min_regions: PositiveInt = 12
+    max_regions: PositiveInt = 256
+    learning_rate: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0.1
+    server_momentum: float = Field(default=0, ge=0, lt=1)
+    slide_noise: NonNegativeFloat = 0
+
+    prototype_weight: NonNegativeFloat = 0.01
+    self_similarity_weight: NonNegativeFloat = 0.001
+    replay_weight: NonNegativeFloat = 0.2
+    ppgd_weight: NonNegativeFloat = 0.1
+    buffer_regions: NonNegativeInt = 6600
+    replays_per_step: PositiveInt = 16
+
+    stand_in_weight: NonNegativeFloat = 0.5
+    stand_ins_per_step: PositiveInt = 8
+    contrastive_weight: NonNegativeFloat = 0.1
+    shrinkage: NonNegativeFloat = 0.03
+    x: dict[str, float] = {}
+
+    def changed(self, changes: Mapping[str, object], source: object) -> Self:
+        return self.from_user({**self.model_dump(), **changes}, source)

@@ -1,0 +1,89 @@
+"""Cohort statistics: what a site tells the coordinator, once, about each batch's frozen features."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fedslide.common.seeds import derive_seed
+from fedslide.common.tensor_records import TensorRecord
+
+SKETCH_WIDTH = 2048
+ROWS_AT_ONCE = 4096
+
+
+def sketch_matrix(width: int, seed: int) -> Tensor:
+    """`[D, 2048]` random unit directions. Orthogonal blocks cover the space more evenly than independent draws."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "sketch"))
+    shape = (-(-SKETCH_WIDTH // width), width, min(width, SKETCH_WIDTH))
+    blocks = torch.linalg.qr(torch.randn(shape, generator=generator, dtype=torch.float64)).Q
+    return torch.cat(list(blocks), 1)[:, :SKETCH_WIDTH].float().contiguous()
+
+
+def sketch(regions: Tensor, matrix: Tensor) -> Tensor:
+    """A bag's fixed descriptor: the fourth root of the mean, over `regions [N, D]`, of squared random ReLU features.
+
+    Squaring lets a minority of regions count, and the root evens out the variance from class to class.
+    """
+    total = torch.stack([(rows @ matrix).relu_().square_().sum(0) for rows in regions.split(ROWS_AT_ONCE)]).sum(0)
+    return (total / len(regions)).sqrt_().sqrt_()
+
+
+class Scatter(TensorRecord):
+    """A sum of outer products over `count` patients: `directions.T @ directions + remainder * I`."""
+
+    directions: Tensor
+    remainder: float
+    count: int
+
+    @classmethod
+    def cut(cls, residuals: Tensor, rank: int, count: int) -> Self:
+        """Keep the leading `rank` directions of `residuals.T @ residuals`, and spread the rest evenly."""
+        residuals = residuals.double()
+        rows, width = residuals.shape
+        rank = min(rank, rows, width)
+        if rows <= width:
+            directions = torch.linalg.eigh(residuals @ residuals.T).eigenvectors[:, rows - rank :].T @ residuals
+        else:
+            directions = square_root(residuals.T @ residuals)[width - rank :]
+        # The solver's signs are arbitrary. Fixing them makes the result repeatable, and free of patients' order.
+        directions *= directions.gather(1, directions.abs().argmax(1, keepdim=True)).sign()
+        remainder = float(residuals.square().sum() - directions.square().sum()) / width
+        return cls(directions=directions.float(), remainder=max(remainder, 0.0), count=count)
+
+    @classmethod
+    def total(cls, parts: Sequence["Scatter"]) -> Self:
+        """The exact sum, in no more rows than it has columns."""
+        directions = torch.cat([part.directions for part in parts])
+        if len(directions) > directions.shape[1]:
+            directions = torch.linalg.qr(directions.double(), mode="r").R.float()
+        remainder, count = sum(part.remainder for part in parts), sum(part.count for part in parts)
+        return cls(directions=directions, remainder=remainder, count=count)
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        """`[count, D]` from the zero-mean Gaussian that has this scatter."""
+        rank, width = self.directions.shape
+        along = torch.randn(count, rank, generator=generator)
+        around = torch.randn(count, width, generator=generator)
+        return around.addmm_(along, self.directions, alpha=self.count**-0.5, beta=(self.remainder / self.count) ** 0.5)
+
+
+def square_root(matrix: Tensor) -> Tensor:
+    """Orthogonal rows, the longest last, whose outer products sum to a symmetric `matrix`."""
+    values, vectors = torch.linalg.eigh(matrix)
+    return torch.as_tensor((vectors * values.clamp_min(0).sqrt()).T)
+
+
+class BatchStatistics(TensorRecord):
+    """Rows of the means follow `labels`. Each patient's slides are averaged first, so a patient counts once."""
+
+    task: str
+    labels: tuple[str, ...]
+    patients: tuple[int, ...]
+    sketch_means: Tensor  # [classes, 2048]
+    sketch_scatter: Scatter  # of patients about their class
+    slide_means: Tensor  # [classes, D]
+    slide_scatter: Scatter  # of patients about their class
+    region_scatter: Scatter  # of regions about their slide
+    patch_variance: Tensor | None  # [D], of patches about their region

@@ -1,0 +1,84 @@
+"""One side's state: records by type and key, in SQLite. Without a path it is a temporary database."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from fedslide.common.errors import InputError
+from fedslide.common.records import Record
+
+FORMAT_VERSION = 1
+R = TypeVar("R", bound=Record)
+Key = str | int
+
+
+class Store:
+    """A record's class name is its kind on disk, so renaming a stored class needs a migration."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        if path:
+            path.touch(mode=0o600)  # SQLite gives its side files the same mode.
+        self._lock = threading.RLock()
+        self._db = sqlite3.connect(path or "", timeout=60, isolation_level=None, check_same_thread=False)
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise InputError(f"{path} has format {version}, from a newer fedslide. Upgrade fedslide to open it.")
+        if version == 0:
+            self._db.executescript(
+                "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
+                "CREATE TABLE IF NOT EXISTS records (kind TEXT, key, value BLOB, PRIMARY KEY (kind, key));"
+                f"PRAGMA user_version = {FORMAT_VERSION};"
+            )
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All the writes inside happen, or none does. An inner transaction joins the outer one."""
+        with self._lock:
+            if self._db.in_transaction:
+                yield
+                return
+            self._db.execute("BEGIN IMMEDIATE")
+            with self._db:
+                yield
+
+    def put(self, record: Record, key: Key = "") -> None:
+        self._run("REPLACE INTO records VALUES (?, ?, ?)", type(record).__name__, key, record.to_bytes())
+
+    def append(self, record: Record) -> int:
+        """Store a record under the next number of its kind, counting from 1."""
+        with self.transaction():
+            number = self.last(type(record)) + 1
+            self.put(record, number)
+        return number
+
+    def get(self, kind: type[R], key: Key = "") -> R | None:
+        rows = self._run("SELECT value FROM records WHERE kind = ? AND key = ?", kind.__name__, key)
+        return kind.from_bytes(rows[0][0]) if rows else None
+
+    def require(self, kind: type[R], key: Key = "") -> R:
+        record = self.get(kind, key)
+        if record is None:
+            raise KeyError(f"no {kind.__name__} is stored under {key!r}")
+        return record
+
+    def has(self, kind: type[Record], key: Key = "") -> bool:
+        return bool(self._run("SELECT 1 FROM records WHERE kind = ? AND key = ?", kind.__name__, key))
+
+    def all(self, kind: type[R]) -> list[R]:
+        """Every record of a kind, in order of key."""
+        rows = self._run("SELECT value FROM records WHERE kind = ? ORDER BY key", kind.__name__)
+        return [kind.from_bytes(value) for (value,) in rows]
+
+    def last(self, kind: type[Record]) -> int:
+        """The highest key of a numbered kind, or 0."""
+        return int(self._run("SELECT coalesce(max(key), 0) FROM records WHERE kind = ?", kind.__name__)[0][0])
+
+    def delete(self, kind: type[Record], key: Key = "") -> None:
+        self._run("DELETE FROM records WHERE kind = ? AND key = ?", kind.__name__, key)
+
+    def _run(self, statement: str, *values: object) -> list[tuple[bytes]]:
+        with self._lock:
+            return self._db.execute(statement, values).fetchall()

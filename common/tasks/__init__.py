@@ -1,0 +1,1 @@
+"""Subtyping tasks: their definition, and the built-in ones as TOML files."""

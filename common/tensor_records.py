@@ -1,0 +1,42 @@
+"""Records that hold tensors. As bytes they are safetensors files, so reading one never runs code."""
+
+import json
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from pydantic import ConfigDict
+
+from fedslide.common.records import Record
+
+TENSOR = "$tensor"
+
+
+class TensorRecord(Record):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    def to_bytes(self) -> bytes:
+        tensors: dict[str, torch.Tensor] = {}
+        outline = _set_tensors_aside(self.model_dump(), "", tensors)
+        return safetensors.torch.save(tensors, metadata={"fedslide": json.dumps(outline)})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        tensors = safetensors.torch.load(data)
+        # The library reads metadata only from files. The format: 8 bytes of length, then a JSON header.
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        outline = header["__metadata__"]["fedslide"]
+        return cls.model_validate(json.loads(outline, object_hook=lambda d: tensors[d[TENSOR]] if TENSOR in d else d))
+
+
+def _set_tensors_aside(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        name = path.removeprefix(".")
+        # A copy, because safetensors refuses views that share memory.
+        tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return {TENSOR: name}
+    if isinstance(value, dict):
+        return {key: _set_tensors_aside(item, f"{path}.{key}", tensors) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_set_tensors_aside(item, f"{path}.{index}", tensors) for index, item in enumerate(value)]
+    return value

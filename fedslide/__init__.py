@@ -1,0 +1,21 @@
+"""Federated, lifelong learning on pathology whole-slide images."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fedslide.common.errors import InputError
+
+if TYPE_CHECKING:
+    from fedslide.client.predict import predict
+    from fedslide.simulations.simulate import simulate
+
+__all__ = ["InputError", "predict", "simulate"]
+
+# These load PyTorch, so they are imported on first use.
+_HOMES = {"predict": "fedslide.client.predict", "simulate": "fedslide.simulations.simulate"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedslide' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

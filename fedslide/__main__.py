@@ -1,0 +1,3 @@
+from fedslide.cli.main import main
+
+main()

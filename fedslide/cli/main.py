@@ -1,0 +1,43 @@
+"""The `fedslide` command. Each command imports its work when it runs, so that `--help` is instant."""
+
+import errno
+import sys
+
+import typer
+
+from fedslide.cli import research, slides
+from fedslide.common.errors import InputError
+
+app = typer.Typer(
+    help="Federated, lifelong learning on pathology whole-slide images.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(research.demo)
+app.command()(research.simulate)
+app.command()(slides.predict)
+
+
+@app.callback()
+def _show_progress() -> None:
+    from fedslide.common.progress import console
+
+    console.quiet = False
+
+
+def main() -> None:
+    try:
+        app(prog_name="fedslide")
+    except InputError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.EISDIR):
+            raise
+        print(
+            f"{error.filename or 'A file'}: {error.strerror}. Put that right, and run the command again.",
+            file=sys.stderr,
+        )
+        sys.exit(2)

@@ -1,0 +1,78 @@
+"""Commands that run a whole federation on one machine."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedslide.cli.options import Changes, Device, Out, Seed, parse_changes
+from fedslide.cli.output import print_table
+from fedslide.common.errors import InputError
+
+if TYPE_CHECKING:
+    from fedslide.simulations.results import Results
+
+
+def demo(out: Out = Path("out/demo"), device: Device = "auto") -> None:
+    """Run a small federation from start to end, on synthetic data."""
+    from fedslide.simulations.demo import run_demo
+
+    _print_results(run_demo(out, device), out)
+
+
+def simulate(
+    scenario: Annotated[str, typer.Argument(help="tcga6, auto, or a TOML file.")],
+    out: Out,
+    data: Annotated[Path | None, typer.Option(metavar="COHORT", help="Without it, a synthetic cohort is used.")] = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="fedslide (the default), adafgrad, statistics, joint or finetune. Repeatable."
+        ),
+    ] = None,
+    folds: Annotated[str | None, typer.Option(metavar="0,1", help="The test folds to run. By default all.")] = None,
+    fold_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of folds, if not fold.")] = None,
+    site_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of sites, if not site.")] = None,
+    pooled: Annotated[bool, typer.Option("--pooled", help="Put all slides at one site.")] = False,
+    seed: Seed = 0,
+    device: Device = "auto",
+    changes: Changes = None,
+    tuning: Annotated[bool, typer.Option("--tuning", help="Score on patients held out of the training folds.")] = False,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Runs side by side. By default one a core, up to 8.")
+    ] = None,
+) -> None:
+    """Replay a federation on one machine, and score it."""
+    try:
+        numbers = None if folds is None else [int(fold) for fold in folds.split(",")]
+    except ValueError:
+        raise InputError(f"--folds {folds} is not a list of numbers. Write it like --folds 0,1.") from None
+    settings = parse_changes(changes)
+    from fedslide.simulations.simulate import simulate
+
+    results = simulate(
+        scenario,
+        out,
+        data=data,
+        methods=method or ["fedslide"],
+        folds=numbers,
+        fold_column=fold_column,
+        site_column=site_column,
+        pooled=pooled,
+        seed=seed,
+        device=device,
+        settings=settings,
+        tuning=tuning,
+        jobs=jobs,
+    )
+    _print_results(results, out)
+
+
+def _print_results(results: "Results", out: Path) -> None:
+    from fedslide.simulations.report import MAIN, score_table
+
+    sizes = f"{results.slides} slides, {len(results.sites)} sites"
+    print(f"{results.scenario} on {results.data} data: {sizes}, scored on {results.scored_on}")
+    table = score_table(results, MAIN, spreads=False)
+    print_table(table.headings, (["  " * row.is_head + row.cells[0], *row.cells[1:]] for row in table.rows), 1)
+    print(f"Report: {out / 'report.html'}")

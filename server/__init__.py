@@ -1,0 +1,1 @@
+"""The coordinator: stages, aggregation, prototypes, references and releases."""

@@ -1,0 +1,198 @@
+"""One stage, from its committed list of batches to a release. Each step is stored, so a stage resumes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from fedslide.common import messages
+from fedslide.common.closed_form import ClosedFormHead
+from fedslide.common.hit import Architecture
+from fedslide.common.learner import Learner
+from fedslide.common.methods.protocol import Methods
+from fedslide.common.model import Model, Network
+from fedslide.common.statistics import BatchStatistics, sketch_matrix
+from fedslide.common.store import Store
+from fedslide.common.tasks.task import ClassName, Task
+from fedslide.common.tensor_records import TensorRecord
+from fedslide.server import aggregation
+from fedslide.server.link import Link
+from fedslide.server.prototypes import prototype_buffer
+from fedslide.server.state import Contribution, Federation, ReleaseNote, Stage
+
+
+class SketchMatrix(TensorRecord):
+    matrix: Tensor
+
+
+class References(TensorRecord):
+    """A batch's class-mean PPGD gradients, under its stage's final weights. They never change."""
+
+    means: Tensor
+
+
+class Checkpoint(TensorRecord):
+    """A stage's weights after its newest finished round."""
+
+    round: int
+    weights: Tensor
+    momentum: Tensor
+
+
+class StageRun:
+    def __init__(
+        self, stage: Stage, store: Store, link: Link, methods: Methods, on_round: Callable[[int], None]
+    ) -> None:
+        self.stage, self.store, self.link, self.on_round = stage, store, link, on_round
+        self.federation = store.require(Federation)
+        self.settings = self.federation.settings
+        self.method = methods[self.federation.method]
+        assert self.federation.spec is not None, "the first stage fixes the feature spec"
+        self.spec = self.federation.spec
+        self.tasks = {task.name: task for task in store.all(Task)}
+
+        self.previous = store.get(Model, stage.number - 1)
+        self.earlier = store.require(ReleaseNote, stage.number - 1).batches if self.previous else ()
+        self.batches = tuple(sorted((*self.earlier, *stage.batches), key=lambda batch: batch.name))
+        patients: Counter[ClassName] = Counter()
+        for batch in self.batches:
+            patients.update({ClassName(batch.offer.task, label): n for label, n in batch.offer.patients.items()})
+        self.old_classes = self.previous.classes if self.previous else ()
+        self.classes = (*self.old_classes, *sorted(set(patients) - set(self.old_classes)))
+        self.patients = tuple(patients[name] for name in self.classes)
+
+    def run(self) -> None:
+        statistics = self._collect_statistics() if self.method.uses_statistics else []
+        trainers = self._trainers() if self.method.trains_network else {}
+        head = (
+            ClosedFormHead.solve(self._matrix(), statistics, self.classes, self.settings.shrinkage)
+            if statistics
+            else None
+        )
+        candidate = Model(
+            method=self.federation.method,
+            release=self.stage.number,
+            synthetic=self.federation.synthetic,
+            spec=self.spec,
+            tasks=tuple(self.tasks[name] for name in dict.fromkeys(name.task for name in self.classes)),
+            classes=self.classes,
+            patients=self.patients,
+            batches=tuple(batch.name for batch in self.batches),
+            contributors=tuple(sorted({*trainers, *(self.previous.contributors if self.previous else ())})),
+            network=self._train(trainers, statistics) if trainers else None,
+            closed_form=head,
+        )
+        self._release(candidate)
+
+    def _matrix(self) -> Tensor:
+        if not self.store.has(SketchMatrix):
+            self.store.put(SketchMatrix(matrix=sketch_matrix(self.spec.width, self.federation.seed)))
+        return self.store.require(SketchMatrix).matrix
+
+    def _collect_statistics(self) -> list[BatchStatistics]:
+        """Those of every batch so far. A site is asked only once for each."""
+        missing = [batch for batch in self.stage.batches if not self.store.has(BatchStatistics, str(batch.name))]
+        matrix = self._matrix()
+        requests = {
+            site: messages.Describe(batches=_numbers(missing, site), sketch_matrix=matrix)
+            for site in {batch.site for batch in missing}
+        }
+        for site, reply in self.link.ask(requests, messages.Description).items():
+            for number, statistics in zip(requests[site].batches, reply.statistics, strict=True):
+                self.store.put(statistics, f"{site}/{number}")
+        return [self.store.require(BatchStatistics, str(batch.name)) for batch in self.batches]
+
+    def _trainers(self) -> dict[str, float]:
+        """The sites that train, and the weight of each in the average."""
+        weights: dict[str, float] = defaultdict(float)
+        new = sum(batch.patients for batch in self.stage.batches)
+        for batch in self.stage.batches:
+            weights[batch.site] += batch.patients / new
+        if self.method.rehearses_everywhere and self.settings.buffer_regions:
+            old = sum(batch.patients for batch in self.earlier)
+            for batch in self.earlier:
+                if batch.site in self.stage.sites and self.settings.x.get("old", 1):
+                    weights[batch.site] += self.settings.x.get("old", 1) * batch.patients / old
+        return weights
+
+    def _train(self, trainers: dict[str, float], statistics: list[BatchStatistics]) -> Network:
+        settings, number = self.settings, self.stage.number
+        brief = self._brief(statistics)
+        learner = Learner.seeded(brief.architecture, brief.text_width, brief.seed)
+        learner.network.grow(self.old_classes, brief.seed)
+        if self.previous:
+            learner.load_vector(self.store.require(Checkpoint, number - 1).weights)
+        learner.network.grow(self.classes[len(self.old_classes) :], brief.seed)
+        start = learner.to_vector()
+        state = self.store.get(Checkpoint, number) or Checkpoint(
+            round=0, weights=start, momentum=torch.zeros_like(start)
+        )
+
+        briefs = {site: brief.replace(batches=_numbers(self.stage.batches, site)) for site in trainers}
+        self.link.ask(briefs, messages.Done)
+        for round_number in range(state.round + 1, settings.rounds + 1):
+            request = messages.Round(stage=number, round=round_number, weights=state.weights)
+            updates = self.link.ask_all(trainers, request, messages.Update)
+            change = aggregation.average({site: update.change for site, update in updates.items()}, trainers)
+            momentum = settings.server_momentum * state.momentum + change
+            step = change + settings.server_momentum * momentum if settings.x.get("nest") else momentum
+            state = Checkpoint(
+                round=round_number, weights=state.weights + settings.x.get("slr", 1) * step, momentum=momentum
+            )
+            self.store.put(state, number)
+            self.on_round(round_number)
+        learner.load_vector(state.weights)
+        return Network.of(learner.network)
+
+    def _brief(self, statistics: list[BatchStatistics]) -> messages.Brief:
+        architecture = Architecture.for_features(self.spec, self.settings.width)
+        prototypes = population = None
+        if self.method.uses_text:
+            prototypes = prototype_buffer(self.store, self.federation.text_encoder, self.tasks, self.classes)
+        if statistics:
+            references = [self._references(batch, architecture.width) for batch in self.batches]
+            population = aggregation.population(
+                [batch.site for batch in self.batches], statistics, references, self.classes
+            )
+        return messages.Brief(
+            stage=self.stage.number,
+            method=self.federation.method,
+            settings=self.settings,
+            seed=self.federation.seed,
+            architecture=architecture,
+            classes=self.classes,
+            patients=self.patients,
+            batches=(),
+            prototypes=prototypes,
+            population=population,
+        )
+
+    def _references(self, batch: Contribution, width: int) -> Tensor:
+        stored = self.store.get(References, str(batch.name))
+        return stored.means if stored else torch.zeros(len(batch.offer.patients), width)
+
+    def _release(self, candidate: Model) -> None:
+        wants_references = self.method.uses_statistics and self.method.trains_network
+        requests = {
+            site: messages.Candidate(
+                model=candidate, references_for=_numbers(self.stage.batches, site) if wants_references else ()
+            )
+            for site in self.stage.sites
+        }
+        replies = self.link.ask(requests, messages.Assessment)
+        scores = [score for reply in replies.values() for score in reply.scores]
+        fusion, calibrated = aggregation.fit_fusion(scores)
+        by_task = {task.name: aggregation.task_score(scores, task.name, fusion) for task in candidate.tasks}
+        with self.store.transaction():
+            for site, reply in replies.items():
+                for number, means in zip(requests[site].references_for, reply.references, strict=True):
+                    self.store.put(References(means=means), f"{site}/{number}")
+            self.store.put(candidate.replace(fusion=fusion, calibrated=calibrated), candidate.release)
+            self.store.put(
+                ReleaseNote(number=candidate.release, batches=self.batches, scores=by_task), candidate.release
+            )
+
+
+def _numbers(batches: Iterable[Contribution], site: str) -> tuple[int, ...]:
+    return tuple(batch.offer.number for batch in batches if batch.site == site)

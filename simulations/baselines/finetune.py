@@ -1,0 +1,12 @@
+"""The lower bound: each stage trains on its new slides, and nothing guards the old tasks."""
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedslide.common.methods.protocol import Method, Step
+
+
+class Finetune(Method):
+    def loss(self, step: Step) -> Tensor:
+        (output,) = step.forward(step.real)
+        return cross_entropy(output.logits, step.real.labels)

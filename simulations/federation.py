@@ -1,0 +1,57 @@
+"""A coordinator and its sites in one process, running the real apps."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from flwr.clientapp import ClientApp
+
+from fedslide.client.app import build_client_app
+from fedslide.client.cohorts.cache import Cache
+from fedslide.client.cohorts.slide import Slide, grouped
+from fedslide.client.ledger import Ledger, Profile
+from fedslide.client.site import Site
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.model import Model
+from fedslide.common.store import Store
+from fedslide.common.tasks.task import Task
+from fedslide.server.app import build_server_app
+from fedslide.server.state import Federation, Member
+from fedslide.simulations.baselines.table import ALL_METHODS
+from fedslide.simulations.grid import COORDINATOR_NODE, LocalGrid, context_of
+
+
+class LocalFederation:
+    def __init__(
+        self, federation: Federation, tasks: Sequence[Task], min_patients: int, device: torch.device, cache: Cache
+    ) -> None:
+        self.store = Store()
+        self.store.put(federation)
+        for task in tasks:
+            self.store.put(task, task.name)
+        self.ledgers: dict[str, Ledger] = {}
+        self._apps: dict[int, ClientApp] = {}
+        self.grid = LocalGrid(self._apps)
+        self._profile = Profile(name="", seed=federation.seed, min_patients=min_patients)
+        self._device, self.cache = device, cache
+
+    def add(self, slides: Sequence[Slide], spec: FeatureSpec) -> None:
+        """Give each slide to its site, which joins if it has not yet."""
+        for name, of_site in grouped(slides, "site").items():
+            if name not in self.ledgers:
+                self._join(name)
+            for task, of_task in grouped(of_site, "task").items():
+                self.ledgers[name].add(task, of_task, spec)
+
+    def _join(self, name: str) -> None:
+        store = Store()
+        store.put(self._profile.replace(name=name))
+        site = Site(store, ALL_METHODS, self.cache, self._device)
+        node_id = COORDINATOR_NODE + len(self._apps) + 1
+        self._apps[node_id] = build_client_app(site)
+        self.ledgers[name] = site.ledger
+        self.store.put(Member(name=name, node_id=node_id), name)
+
+    def settle(self, on_round: Callable[[int], None] = lambda _: None) -> Model | None:
+        """Run until no batch waits, and give the newest release."""
+        build_server_app(self.store, ALL_METHODS, on_round)(self.grid, context_of(COORDINATOR_NODE))
+        return self.store.get(Model, self.store.last(Model))

@@ -1,0 +1,89 @@
+"""What a simulation found: the contents of results.json."""
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.fusion import Fusion
+from fedslide.common.records import Record
+from fedslide.common.settings import Settings
+
+Metrics = dict[str, float | None]
+
+
+class Prediction(NamedTuple):
+    slide_id: str
+    task: str
+    label: str
+    predicted_task: str
+    predicted_label: str
+    probability: float
+
+
+class WithheldClass(Record):
+    site: str
+    task: str
+    label: str
+    slides: int
+    reason: str
+
+
+class FoldResult(Record):
+    fold: int
+    metrics: Metrics
+    heads: dict[str, Metrics]
+    """The same metrics for each head alone."""
+    accuracy_by_stage: tuple[dict[str, float], ...]
+    """After each stage, the class-incremental accuracy of each task that has arrived."""
+    fusion: Fusion
+    calibrated: bool
+    withheld: tuple[WithheldClass, ...]
+    seconds: float
+    bytes_from_sites: int
+    bytes_to_sites: int
+
+
+class MethodResult(Record):
+    settings: Settings
+    metrics: Metrics
+    """The mean over folds."""
+    spread: Metrics
+    """The standard deviation over folds."""
+    heads: dict[str, Metrics]
+    folds: tuple[FoldResult, ...]
+
+    @classmethod
+    def of(cls, settings: Settings, folds: Sequence[FoldResult]) -> Self:
+        own = _by_metric([fold.metrics for fold in folds])
+        return cls(
+            settings=settings,
+            metrics=_means(own),
+            spread={name: statistics.stdev(values) if len(values) > 1 else None for name, values in own.items()},
+            heads={head: _means(_by_metric([fold.heads[head] for fold in folds])) for head in folds[0].heads},
+            folds=tuple(folds),
+        )
+
+
+def _by_metric(folds: Sequence[Metrics]) -> dict[str, list[float]]:
+    return {name: [value for fold in folds if (value := fold[name]) is not None] for name in folds[0]}
+
+
+def _means(by_metric: dict[str, list[float]]) -> Metrics:
+    return {name: statistics.fmean(values) if values else None for name, values in by_metric.items()}
+
+
+class Results(Record):
+    scenario: str
+    data: str
+    """`synthetic` for a generated cohort, and otherwise the name of the cohort's folder."""
+    synthetic: bool
+    scored_on: str
+    seed: int
+    version: str
+    spec: FeatureSpec
+    tasks: dict[str, tuple[str, ...]]
+    sites: tuple[str, ...]
+    slides: int
+    patients: int
+    methods: dict[str, MethodResult]

@@ -1,0 +1,101 @@
+"""A scenario: which tasks are learned, and when each reaches each site."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from fedslide.client.cohorts.labels import infer_tasks, resolve_labels
+from fedslide.client.cohorts.slide import Slide
+from fedslide.common.errors import InputError, refuse, suggest
+from fedslide.common.progress import say
+from fedslide.common.records import Record
+from fedslide.common.tasks.task import Task, built_in_tasks, find_task, load_task, plain
+from fedslide.server.state import DEFAULT_TEXT_ENCODER
+
+BUILT_IN = {"tcga6": ("brca", "rcc", "nsclc", "esca", "tgct", "cesc")}
+AUTO = "auto"
+
+
+class SitePlan(Record):
+    order: tuple[str, ...] | None = None
+    """The tasks that the site contributes, one to a step. By default the scenario's."""
+    start: NonNegativeInt = 0
+    """The step at which the first of them arrives."""
+    at: dict[str, NonNegativeInt] = {}
+    """A step for single tasks, which overrides the order."""
+
+
+class ScenarioFile(Record):
+    tasks: tuple[str, ...] = ()
+    data: Path | None = None
+    min_patients: PositiveInt = 5
+    text_encoder: str = DEFAULT_TEXT_ENCODER
+    sites: dict[str, SitePlan] = {}
+    settings: dict[str, dict[str, Any]] = Field(default={})
+    """Changes to each method's defaults."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    file: ScenarioFile = field(default_factory=ScenarioFile)
+    folder: Path = Path()
+
+    @classmethod
+    def load(cls, name: str) -> "Scenario":
+        if name == AUTO or name in BUILT_IN:
+            return cls(name, ScenarioFile(tasks=BUILT_IN.get(name, ())))
+        if name.lower().endswith(".toml") or Path(name).is_file():
+            return cls(name, ScenarioFile.from_toml(Path(name)), Path(name).parent)
+        raise InputError(f"Unknown scenario {name!r}. {suggest(name, [*BUILT_IN, AUTO])} Or give a .toml file.")
+
+    def tasks(self, slides: Sequence[Slide] = ()) -> list[Task]:
+        """The tasks in order. One that is neither a file nor built in takes its classes from the table."""
+        if not self.file.tasks:
+            return infer_tasks(slides)
+        from_table = infer_tasks(
+            [slide for slide in slides if slide.task and not find_task(built_in_tasks().values(), slide.task)]
+        )
+        try:
+            tasks = [find_task(from_table, entry) or load_task(entry, self.folder) for entry in self.file.tasks]
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
+        names = [plain(task.name) for task in tasks]
+        refuse(
+            [f"{self.name}: task {name!r} is listed twice. Remove one." for name in set(names) if names.count(name) > 1]
+        )
+        return tasks
+
+    def label(self, slides: Sequence[Slide], tasks: Sequence[Task]) -> list[Slide]:
+        """The slides with their short names. A scenario file may pick some tasks from a larger table."""
+        if self.name not in BUILT_IN:
+            others = {name for name in {slide.task for slide in slides} if name and not find_task(tasks, name)}
+            if others and any(slide.task not in others for slide in slides):
+                say(f"Left out, because {self.name} does not list them: the slides of {', '.join(sorted(others))}.")
+                slides = [slide for slide in slides if slide.task not in others]
+        return resolve_labels(slides, tasks)
+
+    def arrivals(self, slides: Sequence[Slide], tasks: Sequence[Task], pooled: bool) -> dict[tuple[str, str], int]:
+        """The step at which each (site, task) arrives. What a site's plan leaves out never does."""
+        sites = {plain(slide.site or ""): slide.site or "" for slide in slides}
+        plans: dict[str, SitePlan] = defaultdict(SitePlan)
+        for name, plan in () if pooled else self.file.sites.items():
+            if plain(name) not in sites:
+                raise InputError(f"{self.name}: the cohort has no site {name!r}. {suggest(name, sites.values())}")
+            plans[sites[plain(name)]] = plan
+        steps = {}
+        for site in sites.values():
+            plan = plans[site]
+            order = [task.name for task in tasks] if plan.order is None else plan.order
+            if len(set(order)) < len(order):
+                raise InputError(f"{self.name}: sites.{site}.order lists a task twice. Remove one.")
+            for name, step in [*((name, plan.start + index) for index, name in enumerate(order)), *plan.at.items()]:
+                if not (task := find_task(tasks, name)):
+                    remedy = suggest(name, (task.name for task in tasks))
+                    raise InputError(f"{self.name}: sites.{site} names the unknown task {name!r}. {remedy}")
+                steps[site, task.name] = step
+        return steps

@@ -1,0 +1,74 @@
+"""Generated cohorts of bags, for tests and for scenarios without data. They show nothing about real slides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import h5py
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from fedslide.common.files import make_folder, write_table
+from fedslide.common.seeds import derive_seed
+from fedslide.common.tasks.task import Task
+
+Signal = Literal["diffuse", "foci", "patches"]
+Floats = NDArray[np.floating]
+FOCUS_SHARE = 0.03
+TISSUE_KINDS = 6
+
+
+@dataclass(frozen=True)
+class Recipe:
+    sites: Sequence[str] = tuple(f"site{number}" for number in range(1, 9))
+    patients: int = 12
+    """For each class at each site."""
+    regions: tuple[int, int] = (8, 24)
+    width: int = 64
+    patches: int = 0
+    signals: Mapping[str, Signal] = field(default_factory=dict)
+    """Where a task's classes differ: in most regions (the default), in 3% of them, or only in the patches."""
+    seed: int = 0
+
+
+def generate_cohort(folder: Path, tasks: Sequence[Task], recipe: Recipe) -> Path:
+    make_folder(folder / "features")
+    rng = np.random.default_rng(recipe.seed)
+    rows: list[tuple[str, ...]] = []
+    for task in tasks:
+        for label in task.classes:
+            for site in recipe.sites:
+                for _ in range(recipe.patients):
+                    name = f"synthetic-{len(rows):06d}"
+                    regions, patches = _draw_bag(task.name, label, site, recipe, rng)
+                    with h5py.File(folder / "features" / f"{name}.h5", "w") as file:
+                        file["features"] = regions.astype(np.float32)
+                        if patches is not None:
+                            file["patch_features"] = patches.astype(np.float16)
+                    rows.append((name, f"patient-{len(rows):06d}", task.name, label, site))
+    write_table(folder / "labels.csv", ("slide_id", "patient_id", "task", "label", "site"), rows)
+    return folder
+
+
+def _draw_bag(task: str, label: str, site: str, recipe: Recipe, rng: Generator) -> tuple[Floats, Floats | None]:
+    def pattern(*name: str, rows: int = 1) -> Floats:
+        return np.random.default_rng(derive_seed(recipe.seed, *name)).standard_normal((rows, recipe.width))
+
+    count, signal = int(rng.integers(*recipe.regions, endpoint=True)), recipe.signals.get(task, "diffuse")
+    # Every slide is a mix of common tissues, tinted by its organ, its site and itself.
+    tissue = pattern("tissue", rows=TISSUE_KINDS)[rng.choice(TISSUE_KINDS, count, p=rng.dirichlet([2] * TISSUE_KINDS))]
+    tint = 0.6 * pattern("organ", task) + 0.25 * pattern("site", site) + 0.35 * rng.standard_normal(recipe.width)
+    regions = 0.7 * tissue + tint + 0.6 * rng.standard_normal((count, recipe.width))
+    tumour = pattern("class", task, label)
+    if signal == "diffuse":
+        regions[rng.random(count) < 0.7] += 0.25 * tumour
+    elif signal == "foci":
+        regions[rng.choice(count, max(1, round(FOCUS_SHARE * count)), replace=False)] += 0.9 * tumour
+    if not recipe.patches:
+        return regions, None
+    patches = regions[:, None] + 0.6 * rng.standard_normal((count, recipe.patches, recipe.width))
+    if signal == "patches":
+        patches[rng.random((count, recipe.patches)) < 0.25] += tumour
+    return regions, patches

@@ -1,0 +1,106 @@
+from itertools import count, islice
+
+import pytest
+import torch
+
+from fedslide.client.ledger import Batch, Ledger, Profile, Seal
+from fedslide.client.policy import AuditEntry, Gate, Outgoing, PolicyError, cell_of
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.messages import Reply, Update
+from fedslide.common.store import Store
+from helpers import KIDNEY, LUNG, slide
+
+SPEC = FeatureSpec(width=4)
+UPDATE = Update(change=torch.zeros(3))
+
+
+@pytest.fixture
+def ledger():
+    store = Store()
+    store.put(Profile(name="North"))
+    return Ledger(store)
+
+
+def patients(ledger, prefix, number, label="LUAD", task="nsclc", validation=False):
+    drawn = (slide(f"{prefix}{index}", label, task) for index in count())
+    return list(islice((one for one in drawn if ledger.is_validation(one) == validation), number))
+
+
+def offer(ledger, slides):
+    ledger.add(slides[0].task, slides, SPEC)
+    ledger.form_batches([LUNG, KIDNEY])
+    return [batch.offer().patients for batch in ledger.open_batches()]
+
+
+def test_a_tenth_of_patients_are_for_validation(ledger):
+    assert 450 < sum(ledger.is_validation(slide(f"p{number}")) for number in range(5000)) < 550
+
+
+def test_a_small_class_waits_for_a_later_batch(ledger):
+    rare = patients(ledger, "b", 4, "LUSC") + patients(ledger, "v", 2, "LUSC", validation=True)
+    assert offer(ledger, patients(ledger, "a", 5) + rare) == [{"LUAD": 5}]
+    assert ledger.store.require(Batch, 1).validation == ()
+    assert ledger.withheld() == [("nsclc", "LUSC", 6, "4 training patients, and 5 are needed")]
+    assert offer(ledger, patients(ledger, "c", 1, "lusc")) == [{"LUAD": 5}, {"LUSC": 5}]
+    assert ledger.withheld() == []
+
+
+def test_patients_are_counted_not_slides(ledger):
+    patient = patients(ledger, "a", 1)[0].patient
+    assert offer(ledger, [slide(patient, number=number) for number in range(9)]) == []
+
+
+def test_new_slides_of_a_sent_patient_are_set_aside(ledger):
+    first = patients(ledger, "a", 5)
+    offer(ledger, first)
+    again = [slide(one.patient, number=1) for one in first[:2]]
+    assert offer(ledger, again + patients(ledger, "b", 3)) == [{"LUAD": 5}]
+    assert [(entry.slides, entry.reason[:9]) for entry in ledger.withheld()] == [(3, "3 trainin"), (2, "set aside")]
+
+
+def test_a_task_that_the_coordinator_lacks_waits(ledger):
+    assert offer(ledger, patients(ledger, "a", 5, "MSI", "colon")) == []
+    assert ledger.unknown_tasks() == ("colon",)
+
+
+def test_validation_groups_are_large_disjoint_and_fixed(ledger):
+    def groups_after(prefix, validation, label, task):
+        offer(
+            ledger, patients(ledger, prefix, 5, label, task) + patients(ledger, prefix, validation, label, task, True)
+        )
+        batches = range(1, ledger.store.last(Batch) + 1)
+        return [(group.task, len(group.slides)) for group in ledger.validation_groups(batches)]
+
+    assert groups_after("a", 6, "LUAD", "nsclc") == [("nsclc", 6)]
+    assert groups_after("b", 2, "LUAD", "nsclc") == [("nsclc", 6)]
+    assert groups_after("c", 3, "PRCC", "rcc") == [("nsclc", 6), (None, 5)]
+    assert groups_after("d", 4, "PRCC", "rcc") == [("nsclc", 6), (None, 5)]
+
+
+def test_a_sealed_batch_cannot_be_read(ledger):
+    offer(ledger, patients(ledger, "a", 5))
+    ledger.store.put(Seal(batch=1, release=1), 1)
+    with pytest.raises(PermissionError):
+        ledger.open_batch(1)
+
+
+def cell(*numbers):
+    return cell_of([slide(f"p{number}") for number in numbers])
+
+
+def test_the_gate_refuses_small_and_overlapping_sums_even_after_a_restart(ledger):
+    Gate(ledger.store).let_out(Outgoing(UPDATE, [cell(1, 2, 3, 4, 5)]))
+    gate = Gate(ledger.store)
+    gate.let_out(Outgoing(UPDATE, [cell(1, 2, 3, 4, 5), cell(6, 7, 8, 9, 10)]))
+    for cells in ([cell(11, 12, 13, 14)], [cell(1, 2, 3, 4, 5, 11)], []):
+        with pytest.raises(PolicyError):
+            gate.let_out(Outgoing(UPDATE, cells))
+    assert [(entry.kind, entry.patients) for entry in ledger.store.all(AuditEntry)] == [("Update", 5), ("Update", 10)]
+
+
+def test_the_gate_refuses_other_kinds_of_reply(ledger):
+    class Embeddings(Reply):
+        rows: torch.Tensor
+
+    with pytest.raises(PolicyError, match="Embeddings may not leave"):
+        Gate(ledger.store).let_out(Outgoing(Embeddings(rows=torch.ones(5, 3)), [cell(1, 2, 3, 4, 5)]))

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+
+from fedslide.client.ledger import Batch
+from fedslide.client.summaries import describe
+from fedslide.client.training.buffer import Shelf, restock
+from fedslide.client.training.sampling import mixed_slide, remembered_slide, schedule, slide_starts
+from fedslide.client.training.stand_ins import StandIns
+from fedslide.common.bags import Bag, scale_rows
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.settings import Settings
+from fedslide.common.statistics import sketch_matrix
+from fedslide.common.tasks.task import ClassName
+from fedslide.server.aggregation import population
+from helpers import slide
+
+A, B = ClassName("nsclc", "LUAD"), ClassName("nsclc", "LUSC")
+
+
+def offered(name, slides, regions=20):
+    """Slide i's regions, patches and gradient all hold the value i."""
+    generator = torch.Generator().manual_seed(0)
+    for number in map(float, range(slides)):
+        bag = Bag(torch.full((regions, 2), number), torch.full((regions, 4, 2), number))
+        yield Shelf.of_slide(name, bag, torch.full((3,), number), 4, generator)
+
+
+def test_a_fifth_of_each_slide_is_kept_with_its_patches_and_gradient():
+    (shelf,) = restock([], offered(A, 3), capacity=100)
+    assert shelf.regions[:, 0].tolist() == [0] * 4 + [1] * 4 + [2] * 4
+    assert shelf.patches[:, 0, 0].tolist() == shelf.gradients[:, 0].tolist() == shelf.slides.tolist()
+    assert shelf.slides.tolist() == shelf.regions[:, 0].tolist()
+
+
+def test_a_large_class_does_not_starve_a_small_one():
+    shelves = restock(restock([], offered(A, 3), 100), offered(B, 200), 100)
+    assert {shelf.name: len(shelf) for shelf in shelves} == {A: 12, B: 88}
+    # The reservoir holds early and late slides alike, and no slide twice while others are left out.
+    slides = shelves[1].slides
+    assert len(slides.unique()) == 88
+    assert 25 < (slides < 100).sum() < 63
+
+
+def test_pseudo_slides():
+    (shelf,) = restock([], offered(A, 30), 1000)
+    rng = np.random.default_rng(0)
+    bag, target = mixed_slide(shelf, 8, rng)
+    assert len(bag.regions.unique()) > 4
+    assert target[0] == pytest.approx(float(bag.regions.mean()))
+    bag, _ = remembered_slide(shelf, slide_starts(shelf), 8, rng)
+    assert (len(bag), len(bag.regions.unique()), bag.patches.shape) == (8, 1, (8, 4, 2))
+
+
+@pytest.mark.parametrize("slides", [5, 16, 37])
+def test_every_slide_is_in_every_round(slides):
+    steps = list(schedule(slides, Settings(bags_per_step=16), np.random.default_rng(0)))
+    assert {index for step in steps for index in step} == set(range(slides))
+
+
+def statistics(patients, label="LUAD", offset=0.0, slides_of_first=1):
+    generator = torch.Generator().manual_seed(0)
+    bags, slides = {}, []
+    for patient in range(patients):
+        regions = scale_rows(torch.randn(6, 8, generator=generator) + offset)
+        bags[f"p{patient}"] = Bag(regions, regions[:, None] + torch.tensor([-0.5, 0.5, -0.5, 0.5])[:, None])
+        copies = slides_of_first if patient == 0 else 1
+        slides += [slide(f"p{patient}", label, number=n).replace(path=f"p{patient}") for n in range(copies)]
+    batch = Batch(number=1, task="nsclc", spec=FeatureSpec(width=8, patches=4), training=slides, validation=())
+    return describe(batch, bags.__getitem__, sketch_matrix(8, 0))
+
+
+@pytest.mark.parametrize(("patients", "directions"), [(19, 0), (20, 4), (34, 6)])
+def test_the_scatter_is_cut_by_the_number_of_patients(patients, directions):
+    found = statistics(patients)
+    assert {len(s.directions) for s in (found.sketch_scatter, found.slide_scatter, found.region_scatter)} == {
+        directions
+    }
+
+
+def test_a_patient_counts_once_however_many_slides():
+    once, often = statistics(6), statistics(6, slides_of_first=5)
+    assert often.patients == (6,)
+    torch.testing.assert_close(often.sketch_means, once.sketch_means)
+    assert often.region_scatter.remainder == pytest.approx(once.region_scatter.remainder)
+    torch.testing.assert_close(often.patch_variance, torch.full((8,), 0.25))
+
+
+def test_stand_ins_come_from_another_centre_and_look_like_its_slides():
+    batches = [statistics(30, offset=2), statistics(30, offset=-2), statistics(30, "LUSC")]
+    source = StandIns(
+        population(["North", "South", "North"], batches, [torch.zeros(1, 3)] * 3, [A, B]), [A, B], "North"
+    )
+    rng = np.random.default_rng(0)
+    assert source.choose([0] * 20 + [1], [], rng) == [1] * 20 + [2]
+    assert set(source.choose([], [0] * 50, rng)) == {0, 1}
+    bags = source.draw([1] * 200, regions=5, patches=4, generator=torch.Generator().manual_seed(0))
+    assert bags[0].patches.shape == (5, 4, 8)
+    drawn = torch.stack([bag.regions for bag in bags]).mean((0, 1))
+    torch.testing.assert_close(drawn, batches[1].slide_means[0], atol=0.1, rtol=0)

@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from fedslide.common.closed_form import ClosedFormHead
+from fedslide.common.statistics import BatchStatistics, Scatter, sketch, sketch_matrix
+from fedslide.common.tasks.task import ClassName
+
+
+def dense(scatter):
+    return scatter.directions.T @ scatter.directions + scatter.remainder * torch.eye(scatter.directions.shape[1])
+
+
+def test_sketch_by_hand():
+    regions, matrix = torch.tensor([[4.0, -1], [4, 3]]), torch.eye(2)
+    torch.testing.assert_close(sketch(regions, matrix), torch.tensor([16.0, 4.5]) ** 0.25)
+
+
+@pytest.mark.parametrize("width", [3, 192, 2560])
+def test_the_sketch_matrix_has_unit_columns(width):
+    torch.testing.assert_close(sketch_matrix(width, 0).norm(dim=0), torch.ones(2048))
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+def test_cut_keeps_the_leading_direction_and_the_trace(padding):
+    residuals = torch.cat([torch.tensor([[0.0, -3, 0], [1, 0, 0]]), torch.zeros(padding, 3)])
+    scatter = Scatter.cut(residuals, rank=1, count=2)
+    torch.testing.assert_close(scatter.directions, torch.tensor([[0.0, 3, 0]]))
+    assert scatter.remainder == pytest.approx(1 / 3)
+    assert Scatter.cut(residuals, rank=0, count=2).remainder == pytest.approx(10 / 3)
+
+
+def test_a_total_is_exact_and_small():
+    parts = [Scatter.cut(torch.randn(9, 4), 3, 9) for _ in range(5)]
+    total = Scatter.total(parts)
+    assert total.directions.shape == (4, 4)
+    torch.testing.assert_close(dense(total), sum(map(dense, parts)), atol=1e-4, rtol=1e-4)
+
+
+def test_draws_have_the_scatters_covariance():
+    scatter = Scatter(directions=torch.tensor([[2.0, 2, 0]]), remainder=1, count=4)
+    drawn = scatter.draw(100_000, torch.Generator().manual_seed(0))
+    torch.testing.assert_close(drawn.T.cov(), dense(scatter) / 4, atol=0.02, rtol=0)
+
+
+def test_the_head_from_two_sites_is_the_discriminant_of_their_pooled_patients():
+    points = torch.randn(2, 2, 10, 5, generator=torch.Generator().manual_seed(0))  # site, class, patient, feature
+    points[1] += 2
+    batches = []
+    for site in points:
+        means, scatter = site.mean(1), Scatter.cut((site - site.mean(1, keepdim=True)).flatten(0, 1), 5, 20)
+        both = {"sketch_means": means, "slide_means": means, "sketch_scatter": scatter, "slide_scatter": scatter}
+        batches.append(
+            BatchStatistics(
+                task="t", labels=("a", "b"), patients=(10, 10), region_scatter=scatter, patch_variance=None, **both
+            )
+        )
+    head = ClosedFormHead.solve(torch.eye(5), batches, [ClassName("t", "a"), ClassName("t", "b")], shrinkage=0.1)
+
+    by_class = points.transpose(0, 1).flatten(1, 2)
+    means = by_class.mean(1)
+    residuals = (by_class - means[:, None]).flatten(0, 1)
+    covariance = residuals.T @ residuals / 40
+    covariance += 0.1 * covariance.trace() / 5 * torch.eye(5)
+    queries = torch.randn(7, 5)
+    expected = torch.distributions.MultivariateNormal(means, covariance).log_prob(queries[:, None])
+    torch.testing.assert_close(head.scores(queries).log_softmax(1), expected.log_softmax(1), atol=1e-4, rtol=1e-4)

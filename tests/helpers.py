@@ -1,0 +1,58 @@
+"""Small cohorts and federations for tests."""
+
+import csv
+import subprocess
+import sys
+
+import torch
+
+from fedslide.client.cohorts.cache import Cache
+from fedslide.client.cohorts.cohort import Cohort, check_bags
+from fedslide.client.cohorts.slide import Slide
+from fedslide.common.tasks.task import built_in_tasks
+from fedslide.server.state import Federation
+from fedslide.simulations.baselines.table import ALL_METHODS
+from fedslide.simulations.federation import LocalFederation
+
+CPU = torch.device("cpu")
+LUNG, KIDNEY = built_in_tasks()["nsclc"], built_in_tasks()["rcc"]
+QUICK = {"rounds": 2, "min_steps": 1}
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def run_command(*arguments, **options):
+    command = [sys.executable, "-m", "fedslide", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def load_cohort(folder):
+    cohort = Cohort(folder)
+    slides = cohort.with_files(cohort.slides("site"))
+    return slides, check_bags(slides)
+
+
+def new_federation(method="fedslide", tasks=(LUNG, KIDNEY), seed=0, device=CPU, **changes):
+    settings = ALL_METHODS[method].defaults.changed(changes, "test")
+    return LocalFederation(Federation(method=method, settings=settings, seed=seed), tasks, 5, device, Cache())
+
+
+def teach(federation, slides, spec, order=("nsclc", "rcc")):
+    for task in order:
+        federation.add([slide for slide in slides if slide.task == task], spec)
+        model = federation.settle()
+    return model
+
+
+def slide(patient, label="LUAD", task="nsclc", number=0):
+    return Slide(slide_id=f"{patient}-{task}-{label}-{number}", patient=patient, task=task, label=label, path="unread")
