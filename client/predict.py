@@ -1,6 +1,6 @@
 """`predict`: a model's answer for each slide."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -8,16 +8,21 @@ from typing import Literal
 
 import torch
 
-from fedslide.client.cohorts.bag_files import BAG_SUFFIXES, EmptyBagError, read_bag
-from fedslide.client.cohorts.listing import files_by_id
+from fedslide.client.cohorts.bag_files import EmptyBagError, read_bag
+from fedslide.client.extraction.bag_folder import Source
+from fedslide.client.extraction.extract import extract_cached
+from fedslide.client.extraction.recipe import Recipe
+from fedslide.client.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, Paths, is_bag, one_file_each
 from fedslide.common.bags import Bag
-from fedslide.common.devices import choose_device
+from fedslide.common.devices import choose_devices
 from fedslide.common.errors import InputError, refuse, suggest
+from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.files import make_folder, write_table
 from fedslide.common.inference import Scorer
 from fedslide.common.model import Model
 from fedslide.common.progress import tracked
 from fedslide.common.tasks.task import find_task
+from fedslide.common.tilings import check_mpp
 
 COLUMNS = ("slide_id", "predicted_task", "predicted_label", "probability", "status", "reason")
 
@@ -36,44 +41,54 @@ class Answer:
 
 def predict(
     model: str | PathLike[str],
-    inputs: str | PathLike[str] | Sequence[str | PathLike[str]],
+    inputs: Paths,
     out: str | PathLike[str] | None = None,
     *,
     task: str | None = None,
+    features_from: str | None = None,
+    encoder: str | None = None,
+    mpp: float | None = None,
     device: str = "auto",
 ) -> list[Answer]:
-    """Answer for each bag among the files and folders `inputs`, and write `out/predictions.csv` if `out` is given.
+    """Answer for each slide or bag among the files and folders `inputs`, and write `out/predictions.csv`.
 
-    `task` limits the answer to one task's classes. A slide that fails gets that status, and the rest go on.
+    Slides are extracted as the model's were. `task` limits the answer to one task's classes. A slide that fails
+    gets that status, and the rest go on.
     """
-    release, chosen_device = Model.load(Path(model)), choose_device(device)
+    release, chosen_device = Model.load(Path(model)), choose_devices(device)[0]
     allowed = _allowed_classes(release, task)
-    paths = [Path(inputs)] if isinstance(inputs, str | PathLike) else [Path(path) for path in inputs]
-    files = files_by_id(paths, BAG_SUFFIXES)
-    if not files:
-        raise InputError(f"There are no bags in {', '.join(map(str, paths))}. Give .h5 files or a folder of them.")
-    refuse([f"{found[0]} and {found[1]} have the same slide id. Rename one." for found in files.values() if found[1:]])
+    mpp = None if mpp is None else check_mpp(mpp, "--mpp")
+    files = one_file_each(inputs, BAG_SUFFIXES + SLIDE_SUFFIXES, "slides or bags")
+    sources = [Source(slide_id, path, mpp) for slide_id, path in files.items() if not is_bag(path)]
+    recipe = Recipe.matching(release.spec, encoder) if sources else None
     if out is not None:
         make_folder(Path(out))
 
     answers: dict[str, Answer] = {}
+    notes: dict[str, str] = {}
+    for outcome, bag_file in extract_cached(sources, recipe, device) if recipe else ():
+        files[outcome.slide_id], notes[outcome.slide_id] = bag_file, outcome.reason
+        if outcome.status != "ok":
+            answers[outcome.slide_id] = Answer(outcome.slide_id, outcome.status, outcome.reason)
     readable: list[str] = []
     mismatched: list[str] = []
 
     def bags() -> Iterator[Bag]:
-        for slide_id, (path,) in tracked(files.items(), "Predicting"):
+        for slide_id in tracked([slide_id for slide_id in files if slide_id not in answers], "Predicting"):
             try:
-                bag, spec = read_bag(path)
+                bag, spec = read_bag(files[slide_id], features_from)
                 if fault := spec.mismatch(release.spec):
-                    mismatched.append(f"{path} has {fault} by this model. Extract it as the model's slides were.")
+                    mismatched.append(f"{files[slide_id]} has {fault} by this model. {_remedy(spec, release.spec)}")
                     raise InputError(mismatched[-1])
             except InputError as error:
                 answers[slide_id] = Answer(
                     slide_id, "empty" if isinstance(error, EmptyBagError) else "failed", str(error)
                 )
-            else:
-                readable.append(slide_id)
-                yield bag
+                continue
+            if release.network and release.spec.patches and not spec.patches:
+                notes[slide_id] = "The model learned from patches too, and this bag has none."
+            readable.append(slide_id)
+            yield bag
 
     scores = Scorer(release, chosen_device)(bags())
     if not readable:
@@ -84,13 +99,21 @@ def predict(
         best = int(row.masked_fill(~allowed, -torch.inf).argmax())
         probabilities = [round(value, 6) for value in row.exp().tolist()]
         by_class = dict(zip(names, probabilities, strict=True))
-        answers[slide_id] = Answer(slide_id, "ok", "", *release.classes[best], probabilities[best], by_class)
+        answers[slide_id] = Answer(
+            slide_id, "ok", notes.get(slide_id, ""), *release.classes[best], probabilities[best], by_class
+        )
 
     ordered = [answers[slide_id] for slide_id in files]
     if out is not None:
         table = ([*(getattr(a, column) for column in COLUMNS), *map(a.probabilities.get, names)] for a in ordered)
         write_table(Path(out) / "predictions.csv", (*COLUMNS, *names), table)
     return ordered
+
+
+def _remedy(found: FeatureSpec, expected: FeatureSpec) -> str:
+    if found.encoder is None and expected.encoder and not expected.weights_hash:
+        return f"If that is what made it, say so with --features-from {expected.encoder}."
+    return "Give the slide itself, or extract it as the model's slides were."
 
 
 def _allowed_classes(model: Model, name: str | None) -> torch.Tensor:

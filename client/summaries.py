@@ -17,8 +17,6 @@ from fedslide.common.tasks.task import ClassName
 
 PATIENTS_PER_DIRECTION = 5
 PATIENTS_FOR_ANY_DIRECTION = 20
-# One mislabelled patient must not decide the fusion.
-LOG_LOSS_CEILING = 10.0
 
 Loader = Callable[[str], Bag]
 
@@ -91,12 +89,11 @@ def class_references(batch: Batch, load: Loader, network: HIT) -> Tensor:
 def score_group(group: Group, load: Loader, scorer: Scorer, classes: Sequence[ClassName]) -> GroupScore:
     scores = scorer(_bags(group.slides, load))
     truth = torch.tensor([classes.index(slide.class_name) for slide in group.slides])
-    log_probabilities = torch.stack([fusion.log_probabilities(scores) for fusion in GRID])
-    losses = -log_probabilities[:, torch.arange(len(truth)), truth]
+    probabilities = torch.stack([fusion.log_probabilities(scores) for fusion in GRID]).exp()
     shares = _shares(group.slides)
     return GroupScore(
         task=group.task,
         patients=len(patients_of(group.slides)),
-        log_loss=losses.clamp_max(LOG_LOSS_CEILING) @ shares,
-        correct=(log_probabilities.argmax(2) == truth).float() @ shares,
+        brier=(probabilities - torch.eye(len(classes))[truth]).square().sum(2) @ shares,
+        correct=(probabilities.argmax(2) == truth).float() @ shares,
     )

@@ -24,3 +24,11 @@ def choose_device(name: str) -> torch.device:
 def usable_cores() -> int:
     """The cores that this process may use, which under a scheduler are fewer than the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_devices(names: str) -> list[torch.device]:
+    """One device, or several GPUs as in `cuda:0,cuda:1`."""
+    devices = list(dict.fromkeys(choose_device(name.strip()) for name in names.split(",")))
+    if len(devices) > 1 and any(device.type != "cuda" for device in devices):
+        raise InputError(f"--device {names} mixes kinds of device. Give cpu, or GPUs as in cuda:0,cuda:1.")
+    return devices

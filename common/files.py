@@ -1,6 +1,7 @@
 """Where files go, and how they are written so that a crash leaves no half of one."""
 
 import csv
+import hashlib
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,3 +56,9 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
 
 def _as_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
+
+
+def stamp(files: Iterable[Path]) -> str:
+    """A text that changes when any of the files does, and that costs no reading."""
+    states = sorted((status.st_size, status.st_mtime_ns) for status in map(Path.stat, files))
+    return hashlib.sha256(repr(states).encode()).hexdigest()[:16]

@@ -96,6 +96,8 @@ class Brief(Request):
     patients: tuple[PositiveInt, ...]
     batches: tuple[int, ...]
     """The receiving site's batches in this stage."""
+    sites: PositiveInt
+    """How many train."""
     prototypes: Tensor | None
     population: Population | None
 
@@ -127,7 +129,7 @@ class GroupScore(TensorRecord):
     task: str | None
     """None for a group that mixes tasks."""
     patients: PositiveInt
-    log_loss: Tensor
+    brier: Tensor
     correct: Tensor
 
 

@@ -32,7 +32,7 @@ class Settings(Record):
     stand_in_weight: NonNegativeFloat = 0.5
     stand_ins_per_step: PositiveInt = 8
     contrastive_weight: NonNegativeFloat = 0.1
-    shrinkage: NonNegativeFloat = 0.03
+    shrinkage: NonNegativeFloat = 0.1
     x: dict[str, float] = {}
 
     def changed(self, changes: Mapping[str, object], source: object) -> Self:

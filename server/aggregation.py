@@ -12,8 +12,8 @@ from fedslide.common.tasks.task import ClassName
 from fedslide.server.state import TaskScore
 
 PATIENTS_TO_CALIBRATE = 10
-# Nats of summed log-loss that a fusion must gain for each unit of squared distance from the default.
-PULL_TO_DEFAULT = 1.0
+# The summed Brier score that a fusion must gain for each unit of squared distance from the default.
+PULL_TO_DEFAULT = 0.25
 
 
 def average(changes: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
@@ -25,14 +25,17 @@ def average(changes: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tens
 
 
 def fit_fusion(scores: Sequence[GroupScore]) -> tuple[Fusion, bool]:
-    """The grid's point of least validation log-loss, and whether there were patients enough to choose it."""
+    """The grid's point of least Brier score, and whether there were validation patients enough to choose it.
+
+    Unlike log-loss, that score is bounded, so that a few mislabelled patients cannot decide the fusion.
+    """
     default = Fusion()
     if sum(score.patients for score in scores) < PATIENTS_TO_CALIBRATE:
         return default, False
     # Without the pull, a few patients who are all right would choose the sharpest temperature there is.
     points = torch.tensor([(fusion.hit_share, fusion.temperature) for fusion in GRID])
-    distance = (2 * (points[:, 0] - default.hit_share)).square() + (points[:, 1] / default.temperature).log().square()
-    loss = torch.stack([score.log_loss for score in scores]).sum(0)
+    distance = (5 * (points[:, 0] - default.hit_share)).square() + (points[:, 1] / default.temperature).log().square()
+    loss = torch.stack([score.brier for score in scores]).sum(0)
     return GRID[int((loss + PULL_TO_DEFAULT * distance).argmin())], True
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedslide.common.files import cache_folder, write_file
+from fedslide.common.encoders.text import encode_sentences
+from fedslide.common.files import cache_folder, stamp, write_file
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import ClassName, Task, plain
 from fedslide.common.tensor_records import TensorRecord
-from fedslide.server.text_encoder import encode_sentences
 
 TEMPLATES = (
     "{}.",
@@ -66,8 +66,8 @@ def make_prototype(encoder: str, phrases: Sequence[str]) -> Prototype:
     """Normalise each sentence, average, normalise. Results are cached, so that a rerun loads no encoder."""
     sentences = [template.replace("{}", phrase) for phrase in phrases for template in TEMPLATES]
     # A local folder's weights can change under the same name.
-    stamp = [file.stat().st_mtime_ns for file in sorted(Path(encoder).glob("*"))]
-    cached = cache_folder("prototypes") / hashlib.sha256(json.dumps([encoder, stamp, sentences]).encode()).hexdigest()
+    version = stamp(Path(encoder).glob("*"))
+    cached = cache_folder("prototypes") / hashlib.sha256(json.dumps([encoder, version, sentences]).encode()).hexdigest()
     if not cached.exists():
         vector = normalize(normalize(encode_sentences(encoder, sentences)).mean(0), dim=0)
         write_file(cached, Prototype(vector=vector).to_bytes())

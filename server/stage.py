@@ -118,7 +118,7 @@ class StageRun:
 
     def _train(self, trainers: dict[str, float], statistics: list[BatchStatistics]) -> Network:
         settings, number = self.settings, self.stage.number
-        brief = self._brief(statistics)
+        brief = self._brief(statistics, len(trainers))
         learner = Learner.seeded(brief.architecture, brief.text_width, brief.seed)
         learner.network.grow(self.old_classes, brief.seed)
         if self.previous:
@@ -145,7 +145,7 @@ class StageRun:
         learner.load_vector(state.weights)
         return Network.of(learner.network)
 
-    def _brief(self, statistics: list[BatchStatistics]) -> messages.Brief:
+    def _brief(self, statistics: list[BatchStatistics], sites: int) -> messages.Brief:
         architecture = Architecture.for_features(self.spec, self.settings.width)
         prototypes = population = None
         if self.method.uses_text:
@@ -164,6 +164,7 @@ class StageRun:
             classes=self.classes,
             patients=self.patients,
             batches=(),
+            sites=sites,
             prototypes=prototypes,
             population=population,
         )

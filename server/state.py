@@ -1,11 +1,10 @@
 """The coordinator's plain records. They hold no tensors, so that reading them is quick."""
 
 from fedslide.common.batches import BatchName, Offer
+from fedslide.common.encoders.table import DEFAULT_TEXT_ENCODER
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.records import Record
 from fedslide.common.settings import Settings
-
-DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Federation(Record):

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from fedslide.client.extraction.bag_folder import Outcome
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.fusion import Fusion
 from fedslide.common.records import Record
@@ -86,4 +87,6 @@ class Results(Record):
     sites: tuple[str, ...]
     slides: int
     patients: int
+    left_out: tuple[Outcome, ...]
+    """Slides that were empty, or could not be extracted."""
     methods: dict[str, MethodResult]

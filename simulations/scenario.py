@@ -14,7 +14,6 @@ from fedslide.common.errors import InputError, refuse, suggest
 from fedslide.common.progress import say
 from fedslide.common.records import Record
 from fedslide.common.tasks.task import Task, built_in_tasks, find_task, load_task, plain
-from fedslide.server.state import DEFAULT_TEXT_ENCODER
 
 BUILT_IN = {"tcga6": ("brca", "rcc", "nsclc", "esca", "tgct", "cesc")}
 AUTO = "auto"
@@ -33,7 +32,7 @@ class ScenarioFile(Record):
     tasks: tuple[str, ...] = ()
     data: Path | None = None
     min_patients: PositiveInt = 5
-    text_encoder: str = DEFAULT_TEXT_ENCODER
+    text_encoder: str | None = None
     sites: dict[str, SitePlan] = {}
     settings: dict[str, dict[str, Any]] = Field(default={})
     """Changes to each method's defaults."""

@@ -9,7 +9,10 @@ from pathlib import Path
 
 from fedslide.client.cohorts.cohort import Cohort, check_bags
 from fedslide.client.cohorts.slide import Slide, patients_of
-from fedslide.common.devices import choose_device, usable_cores
+from fedslide.client.extraction.extract import with_bags
+from fedslide.client.extraction.recipe import Recipe
+from fedslide.common.devices import choose_devices, usable_cores
+from fedslide.common.encoders.table import DEFAULT_ENCODER, text_side
 from fedslide.common.errors import InputError, look_up, refuse, suggest
 from fedslide.common.files import make_folder, write_file, write_table
 from fedslide.common.progress import say
@@ -22,7 +25,7 @@ from fedslide.simulations.pool import run_trials
 from fedslide.simulations.report import render_report
 from fedslide.simulations.results import FoldResult, MethodResult, Prediction, Results
 from fedslide.simulations.scenario import Scenario
-from fedslide.simulations.synthetic import Recipe, generate_cohort
+from fedslide.simulations.synthetic import Shape, generate_cohort
 from fedslide.simulations.trial import Trial
 
 POOLED = "pooled"
@@ -41,6 +44,11 @@ def simulate(
     pooled: bool = False,
     seed: int = 0,
     device: str = "auto",
+    encoder: str | None = None,
+    tiling: str = "regions",
+    macenko: bool = False,
+    input_size: int | None = None,
+    features_from: str | None = None,
     settings: Mapping[str, object] | None = None,
     tuning: bool = False,
     jobs: int | None = None,
@@ -48,12 +56,14 @@ def simulate(
 ) -> Results:
     """Replay a federation on one machine, and write its results to the folder `out`.
 
+    A cohort of slides is extracted first, as by `extract`, and slides that fail or are empty are left out.
     `settings` changes every method's defaults. `tuning` scores on patients held out of the training folds, and
     leaves the test fold unread. `synthetic` marks the outputs, for `data` that was generated.
     """
-    plan, chosen_device, out = Scenario.load(str(scenario)), choose_device(device), Path(out)
+    plan, chosen_device, out = Scenario.load(str(scenario)), choose_devices(device)[0], Path(out)
     if pooled and site_column:
         raise InputError("--pooled puts all slides at one site. Give either it or --site-column.")
+    recipe = Recipe.choose(encoder or DEFAULT_ENCODER, tiling, macenko, input_size)
     if jobs is not None and jobs < 1:
         raise InputError("--jobs must be 1 or more.")
     if data is None and plan.file.data:
@@ -68,7 +78,7 @@ def simulate(
         sites, fold_source = None if pooled else cohort.column(site_column, "site"), cohort.column(fold_column, "fold")
         slides = cohort.slides(sites, fold_source)
         tasks = plan.tasks(slides)
-        slides = cohort.with_files(plan.label(slides, tasks))
+        slides = cohort.with_files(plan.label(slides, tasks), from_pixels=encoder is not None)
         slides = slides if sites else [slide.replace(site=POOLED) for slide in slides]
         slides = slides if fold_source else with_folds(slides, seed)
         slides.sort(key=lambda slide: slide.slide_id)
@@ -77,9 +87,14 @@ def simulate(
         if absent := [task.name for task in tasks if task.name not in arriving]:
             say(f"No site has slides for {', '.join(absent)}, which is left out.")
         tasks, slides = [t for t in tasks if t.name in arriving], [s for s in slides if s.task in arriving]
-        splits = {fold: split(slides, fold, tuning, seed) for fold in _chosen_folds(slides, folds, cohort)}
-        spec = check_bags(slides)
+        chosen_folds = _chosen_folds(slides, folds, cohort)
+        slides, left_out = with_bags(slides, recipe, device)
+        splits = {fold: split(slides, fold, tuning, seed) for fold in _chosen_folds(slides, chosen_folds, cohort)}
+        spec = check_bags(slides, features_from)
         make_folder(out / "models")
+        made_here = spec.encoder if spec.weights_hash else None
+        text_encoder = plan.file.text_encoder or text_side(made_here, trusted=recipe.encoder.name == made_here)
+        federations = [federation.replace(text_encoder=text_encoder) for federation in federations]
         _prepare_text(federations, tasks)
 
         trials = [
@@ -111,6 +126,7 @@ def simulate(
         sites=tuple(sorted({site for site, _ in arrivals})),
         slides=len(slides),
         patients=len(patients_of(slides)),
+        left_out=tuple(left_out),
         methods={f.method: MethodResult.of(f.settings, by_method[f.method]) for f in federations},
     )
     write_file(out / "results.json", results.model_dump_json(indent=1))
@@ -130,7 +146,6 @@ def _federations(
             method=name,
             settings=from_file.get(name, look_up(ALL_METHODS, name, "method").defaults).changed(changes, "--set"),
             seed=seed,
-            text_encoder=plan.file.text_encoder,
             synthetic=synthetic,
         )
         for name in dict.fromkeys(methods)
@@ -141,7 +156,7 @@ def _generate(plan: Scenario, folder: Path, seed: int) -> Path:
     if not plan.file.tasks:
         raise InputError(f"The scenario {plan.name} reads its tasks from a cohort's table. Give --data COHORT.")
     say("No --data was given, so this runs on a synthetic cohort. Its scores say nothing about real slides.")
-    return generate_cohort(folder, plan.tasks(), Recipe(sites=tuple(plan.file.sites) or Recipe.sites, seed=seed))
+    return generate_cohort(folder, plan.tasks(), Shape(sites=tuple(plan.file.sites) or Shape.sites, seed=seed))
 
 
 def _chosen_folds(slides: Sequence[Slide], folds: Sequence[int] | None, cohort: Cohort) -> list[int]:

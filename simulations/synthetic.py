@@ -21,7 +21,7 @@ TISSUE_KINDS = 6
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Shape:
     sites: Sequence[str] = tuple(f"site{number}" for number in range(1, 9))
     patients: int = 12
     """For each class at each site."""
@@ -33,16 +33,16 @@ class Recipe:
     seed: int = 0
 
 
-def generate_cohort(folder: Path, tasks: Sequence[Task], recipe: Recipe) -> Path:
+def generate_cohort(folder: Path, tasks: Sequence[Task], shape: Shape) -> Path:
     make_folder(folder / "features")
-    rng = np.random.default_rng(recipe.seed)
+    rng = np.random.default_rng(shape.seed)
     rows: list[tuple[str, ...]] = []
     for task in tasks:
         for label in task.classes:
-            for site in recipe.sites:
-                for _ in range(recipe.patients):
+            for site in shape.sites:
+                for _ in range(shape.patients):
                     name = f"synthetic-{len(rows):06d}"
-                    regions, patches = _draw_bag(task.name, label, site, recipe, rng)
+                    regions, patches = _draw_bag(task.name, label, site, shape, rng)
                     with h5py.File(folder / "features" / f"{name}.h5", "w") as file:
                         file["features"] = regions.astype(np.float32)
                         if patches is not None:
@@ -52,23 +52,23 @@ def generate_cohort(folder: Path, tasks: Sequence[Task], recipe: Recipe) -> Path
     return folder
 
 
-def _draw_bag(task: str, label: str, site: str, recipe: Recipe, rng: Generator) -> tuple[Floats, Floats | None]:
+def _draw_bag(task: str, label: str, site: str, shape: Shape, rng: Generator) -> tuple[Floats, Floats | None]:
     def pattern(*name: str, rows: int = 1) -> Floats:
-        return np.random.default_rng(derive_seed(recipe.seed, *name)).standard_normal((rows, recipe.width))
+        return np.random.default_rng(derive_seed(shape.seed, *name)).standard_normal((rows, shape.width))
 
-    count, signal = int(rng.integers(*recipe.regions, endpoint=True)), recipe.signals.get(task, "diffuse")
+    count, signal = int(rng.integers(*shape.regions, endpoint=True)), shape.signals.get(task, "diffuse")
     # Every slide is a mix of common tissues, tinted by its organ, its site and itself.
     tissue = pattern("tissue", rows=TISSUE_KINDS)[rng.choice(TISSUE_KINDS, count, p=rng.dirichlet([2] * TISSUE_KINDS))]
-    tint = 0.6 * pattern("organ", task) + 0.25 * pattern("site", site) + 0.35 * rng.standard_normal(recipe.width)
-    regions = 0.7 * tissue + tint + 0.6 * rng.standard_normal((count, recipe.width))
+    tint = 0.6 * pattern("organ", task) + 0.25 * pattern("site", site) + 0.35 * rng.standard_normal(shape.width)
+    regions = 0.7 * tissue + tint + 0.6 * rng.standard_normal((count, shape.width))
     tumour = pattern("class", task, label)
     if signal == "diffuse":
         regions[rng.random(count) < 0.7] += 0.25 * tumour
     elif signal == "foci":
         regions[rng.choice(count, max(1, round(FOCUS_SHARE * count)), replace=False)] += 0.9 * tumour
-    if not recipe.patches:
+    if not shape.patches:
         return regions, None
-    patches = regions[:, None] + 0.6 * rng.standard_normal((count, recipe.patches, recipe.width))
+    patches = regions[:, None] + 0.6 * rng.standard_normal((count, shape.patches, shape.width))
     if signal == "patches":
-        patches[rng.random((count, recipe.patches)) < 0.25] += tumour
+        patches[rng.random((count, shape.patches)) < 0.25] += tumour
     return regions, patches

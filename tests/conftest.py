@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fedslide.simulations.synthetic import Recipe, generate_cohort
+from fedslide.simulations.synthetic import Shape, generate_cohort
 from helpers import KIDNEY, LUNG, QUICK, load_cohort, new_federation, teach
 
 
@@ -31,8 +31,8 @@ def real_data():
 @pytest.fixture(scope="session")
 def cohort(tmp_path_factory):
     """Two tasks at three sites. Do not change it: use `own_cohort`."""
-    recipe = Recipe(sites=("North", "South", "West"), patients=20, regions=(3, 9), width=32)
-    return generate_cohort(tmp_path_factory.mktemp("cohort"), [LUNG, KIDNEY], recipe)
+    shape = Shape(sites=("North", "South", "West"), patients=20, regions=(3, 9), width=32)
+    return generate_cohort(tmp_path_factory.mktemp("cohort"), [LUNG, KIDNEY], shape)
 
 
 @pytest.fixture

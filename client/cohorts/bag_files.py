@@ -1,4 +1,4 @@
-"""Reading a bag's file, and refusing one that would poison a model."""
+"""Reading a bag's file, ours or another tool's, and refusing one that would poison a model."""
 
 import math
 from pathlib import Path
@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from fedslide.common.bags import Bag, scale_rows
 from fedslide.common.errors import InputError
-from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.feature_spec import FeatureSpec, Origin
 
-BAG_SUFFIXES = (".h5", ".hdf5")
 Array = NDArray[np.generic]
 
 
@@ -20,8 +19,17 @@ class EmptyBagError(InputError):
     pass
 
 
-def read_bag(path: Path) -> tuple[Bag, FeatureSpec]:
-    regions, patches = _read_hdf5(path)
+def read_bag(path: Path, declared: str | None = None) -> tuple[Bag, FeatureSpec]:
+    """`declared` names the encoder of a bag that does not say how it was made."""
+    try:
+        regions, patches, origin = READERS.get(path.suffix.lower(), _read_hdf5)(path)
+    except InputError:
+        raise
+    except Exception as error:  # Each format fails in its own ways.
+        cause = (
+            error.strerror if isinstance(error, PermissionError) else "It may be cut short, or hold more than numbers"
+        )
+        raise InputError(f"{path} is not a readable bag. {cause}: copy or extract it again.") from None
     if regions.ndim == 1:
         regions = regions[None]
     if regions.ndim != 2:
@@ -36,18 +44,30 @@ def read_bag(path: Path) -> tuple[Bag, FeatureSpec]:
                 "Extract it again."
             )
     bag = Bag(_scaled(regions, path), None if patches is None else _scaled(patches, path))
-    return bag, FeatureSpec(width=regions.shape[1], patches=0 if patches is None else patches.shape[1])
+    shape = {"width": regions.shape[1], "patches": 0 if patches is None else patches.shape[1]}
+    return bag, FeatureSpec(**{**dict(origin or Origin(encoder=declared)), **shape})
 
 
-def _read_hdf5(path: Path) -> tuple[Array, Array | None]:
-    try:
-        with h5py.File(path, "r", locking=False) as file:
-            if "features" not in file:
-                raise InputError(f"{path} has no dataset called features. It holds: {', '.join(file) or 'nothing'}.")
-            patches = file.get("patch_features")
-            return np.asarray(file["features"][()]), None if patches is None else np.asarray(patches[()])
-    except (OSError, TypeError):
-        raise InputError(f"{path} is not a readable HDF5 bag. It may be cut short: copy or extract it again.") from None
+def _read_hdf5(path: Path) -> tuple[Array, Array | None, Origin | None]:
+    with h5py.File(path, "r", locking=False) as file:
+        features = file.get("features", file.get("feats"))  # The latter is STAMP's.
+        if features is None:
+            raise InputError(f"{path} has no dataset called features. It holds: {', '.join(file) or 'nothing'}.")
+        patches, spec = file.get("patch_features"), file.attrs.get("feature_spec")
+        origin = FeatureSpec.from_bytes(spec.encode()) if spec else None
+        return np.asarray(features[()]), None if patches is None else np.asarray(patches[()]), origin
+
+
+def _read_torch(path: Path) -> tuple[Array, None, None]:
+    # weights_only refuses every pickled object but tensors and plain containers.
+    return torch.load(path, map_location="cpu", weights_only=True).detach().float().numpy(), None, None
+
+
+def _read_numpy(path: Path) -> tuple[Array, None, None]:
+    return np.load(path, allow_pickle=False).view(np.ndarray), None, None
+
+
+READERS = {".pt": _read_torch, ".npy": _read_numpy}
 
 
 def _scaled(rows: Array, path: Path) -> torch.Tensor:

@@ -5,15 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedslide.client.cohorts.bag_files import BAG_SUFFIXES, read_bag
+from fedslide.client.cohorts.bag_files import read_bag
 from fedslide.client.cohorts.label_table import LabelTable, Row, column_name, find_table, read_label_table
 from fedslide.client.cohorts.labels import usual_spellings
-from fedslide.client.cohorts.listing import files_by_id
 from fedslide.client.cohorts.slide import Slide
+from fedslide.client.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, files_by_id
 from fedslide.common.errors import InputError, refuse, suggest
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.progress import tracked
 from fedslide.common.tasks.task import plain
+from fedslide.common.tilings import COARSEST_MPP, FINEST_MPP, is_plausible_mpp
 
 
 class Cohort:
@@ -47,6 +48,11 @@ class Cohort:
                 problems.append(
                     f"{place}: {fold_column} is {cells[fold_column]!r}. Number the folds 0, 1, 2 and so on."
                 )
+            elif cells.get("mpp") and not is_plausible_mpp(_mpp(cells["mpp"]) or 0):
+                problems.append(
+                    f"{place}: mpp is {cells['mpp']!r}. Give the microns per pixel, from {FINEST_MPP} to "
+                    f"{COARSEST_MPP:g}, or leave the cell empty to use the slide's own."
+                )
             else:
                 slide_id = self._slide_id(row)
                 slides.append(
@@ -57,6 +63,7 @@ class Cohort:
                         task=cells.get("task", ""),
                         label=cells["label"],
                         path="",
+                        mpp=_mpp(cells.get("mpp", "")),
                         site=sites[plain(cells[site_column])] if site_column else None,
                         fold=int(re.split("[.,]", cells[fold_column])[0]) if fold_column else None,
                         place=place,
@@ -67,20 +74,25 @@ class Cohort:
 
     def _slide_id(self, row: Row) -> str:
         written = row.cells["slide_id"]
-        return Path(written).stem if written.lower().endswith(FILE_SUFFIXES) else written
+        return Path(written).stem if written.lower().endswith(BAG_SUFFIXES + SLIDE_SUFFIXES) else written
 
-    def with_files(self, slides: Sequence[Slide]) -> list[Slide]:
-        folder = self.folder / "features"
-        if not folder.is_dir():
-            raise InputError(f"{self.folder} has no features/ folder. Put each slide's bag there as <slide_id>.h5.")
-        files = files_by_id([folder], BAG_SUFFIXES)
+    def with_files(self, slides: Sequence[Slide], from_pixels: bool = False) -> list[Slide]:
+        """The slides with their bags' paths or, `from_pixels` or for lack of bags, their slides' paths."""
+        usable = [name for name in ("features", "slides") if (self.folder / name).is_dir()]
+        if not usable:
+            raise InputError(
+                f"{self.folder} has neither a features/ nor a slides/ folder. Put the slides' files in one."
+            )
+        folder = self.folder / usable[-1 if from_pixels else 0]
+        kind, suffixes = ("bag", BAG_SUFFIXES) if folder.name == "features" else ("slide file", SLIDE_SUFFIXES)
+        files = files_by_id(folder, suffixes)
         problems = []
         for slide in slides:
             found = files.get(slide.slide_id, [])
             if not found:
                 problems.append(
-                    f"{slide.place}: slide {slide.slide_id!r} has no bag. "
-                    f"Add {folder / slide.slide_id}.h5, or remove the row."
+                    f"{slide.place}: slide {slide.slide_id!r} has no {kind}. "
+                    f"Add {folder / slide.slide_id}{suffixes[0]}, or remove the row."
                 )
             elif len(found) > 1:
                 problems.append(f"{slide.place}: both {found[0]} and {found[1]} fit this slide. Remove one.")
@@ -88,7 +100,9 @@ class Cohort:
         return [slide.replace(path=str(files[slide.slide_id][0].absolute())) for slide in slides]
 
 
-FILE_SUFFIXES = (*BAG_SUFFIXES, ".svs", ".tif", ".tiff", ".ndpi", ".mrxs")
+def _mpp(cell: str) -> float | None:
+    """A decimal comma is as good as a point, since no resolution is in the thousands."""
+    return float(cell.replace(",", ".")) if re.fullmatch(r"\d*[.,]?\d+([eE]-?\d+)?", cell) else None
 
 
 def _repeats(slides: Sequence[Slide]) -> list[str]:
@@ -113,13 +127,13 @@ def _row(slide: Slide) -> str:
     return slide.place.rpartition(", ")[2]
 
 
-def check_bags(slides: Sequence[Slide]) -> FeatureSpec:
+def check_bags(slides: Sequence[Slide], declared: str | None = None) -> FeatureSpec:
     """Read every bag once, and give the feature spec that they share."""
     problems = []
     by_spec: dict[FeatureSpec, list[Slide]] = defaultdict(list)
     for slide in tracked(slides, "Checking bags"):
         try:
-            by_spec[read_bag(Path(slide.path))[1]].append(slide)
+            by_spec[read_bag(Path(slide.path), declared)[1]].append(slide)
         except InputError as error:
             problems.append(f"{slide.place}: {error}")
     if not by_spec:

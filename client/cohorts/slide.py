@@ -13,7 +13,8 @@ class Slide(Record):
     task: str
     label: str
     path: str
-    """The slide's bag."""
+    """The slide's bag or, until it is extracted, the slide itself."""
+    mpp: float | None = None
     site: str | None = None
     fold: int | None = None
     place: str = ""

@@ -36,7 +36,7 @@ def train_round(material: Material, method: Method, weights: Tensor, round_numbe
         eps=settings.x.get("eps", 1e-8),
     )
     regions = regions_per_bag(material.typical_regions, settings)
-    for chosen in schedule(len(material.slides), settings, rng):
+    for chosen in schedule(len(material.slides), material.brief.sites, settings, rng):
         loss = method.loss(SiteStep(material, chosen, regions, rng, generator))
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         gradient = torch.cat([part.flatten() for part in gradients])

@@ -25,10 +25,10 @@ def pick(available: int, count: int, rng: Generator, start: int = 0) -> Tensor:
     return torch.from_numpy(start + (order[:count] if count <= available else np.resize(order, count)))
 
 
-def schedule(slides: int, settings: Settings, rng: Generator) -> Iterator[list[int]]:
+def schedule(slides: int, sites: int, settings: Settings, rng: Generator) -> Iterator[list[int]]:
     """Each step's slides. Every slide is seen in every round, so that an update sums over the whole batch."""
     size = min(settings.bags_per_step, slides)
-    steps = max(settings.min_steps, math.ceil(settings.local_epochs * slides / settings.bags_per_step))
+    steps = math.ceil(max(settings.min_steps / sites, settings.local_epochs * slides / settings.bags_per_step))
     epochs = math.ceil(steps * size / max(slides, 1))
     order = [index for _ in range(epochs) for index in rng.permutation(slides).tolist()]
     return (order[step * size : (step + 1) * size] for step in range(steps))

@@ -14,7 +14,7 @@ OVLA_REGIONS = 3
 
 
 class FedSlide(Method):
-    defaults = Settings(replay_weight=1, min_steps=4, learning_rate=2e-3, slide_noise=0.3)
+    defaults = Settings(replay_weight=1, min_steps=32, learning_rate=2e-3, slide_noise=0.3)
     uses_text = True
     uses_statistics = True
     keeps_regions = True

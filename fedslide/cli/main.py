@@ -16,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(research.demo)
+app.command()(slides.extract)
 app.command()(research.simulate)
 app.command()(slides.predict)
 

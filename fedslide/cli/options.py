@@ -5,11 +5,25 @@ from typing import Annotated
 
 import typer
 
+from fedslide.common.encoders.table import DEFAULT_ENCODER, ENCODERS
 from fedslide.common.errors import InputError
+from fedslide.common.tilings import TILINGS
 
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
-Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[
+    str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N. Extraction takes several: cuda:0,cuda:1.")
+]
 Seed = Annotated[int, typer.Option(metavar="N", help="Seeds every random draw.")]
+Encoder = Annotated[
+    str | None, typer.Option(metavar="NAME", help=f"{', '.join(ENCODERS)}, or a folder. By default {DEFAULT_ENCODER}.")
+]
+Tiling = Annotated[str, typer.Option(metavar="|".join(TILINGS), help="ADaFGrad's tiling, or SCDA's.")]
+Macenko = Annotated[bool, typer.Option("--macenko", help="Normalise stains before encoding.")]
+InputSize = Annotated[int | None, typer.Option(metavar="PIXELS", help="A smaller input for resnet50 or dinov2-small.")]
+Mpp = Annotated[
+    float | None, typer.Option(metavar="X", help="The slides' microns per pixel, in place of what they state.")
+]
+FeaturesFrom = Annotated[str | None, typer.Option(metavar="NAME", help="Declare what made another tool's bags.")]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a training setting.")]
 
 

@@ -1,20 +1,32 @@
 """Commands that run a whole federation on one machine."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedslide.cli.options import Changes, Device, Out, Seed, parse_changes
+from fedslide.cli.options import (
+    Changes,
+    Device,
+    Encoder,
+    FeaturesFrom,
+    InputSize,
+    Macenko,
+    Out,
+    Seed,
+    Tiling,
+    parse_changes,
+)
 from fedslide.cli.output import print_table
-from fedslide.common.errors import InputError
+from fedslide.common.errors import PROBLEMS_SHOWN, InputError
 
 if TYPE_CHECKING:
     from fedslide.simulations.results import Results
 
 
 def demo(out: Out = Path("out/demo"), device: Device = "auto") -> None:
-    """Run a small federation from start to end, on synthetic data."""
+    """Run a small federation from start to end, on synthetic slides."""
     from fedslide.simulations.demo import run_demo
 
     _print_results(run_demo(out, device), out)
@@ -36,6 +48,11 @@ def simulate(
     pooled: Annotated[bool, typer.Option("--pooled", help="Put all slides at one site.")] = False,
     seed: Seed = 0,
     device: Device = "auto",
+    encoder: Encoder = None,
+    tiling: Tiling = "regions",
+    macenko: Macenko = False,
+    input_size: InputSize = None,
+    features_from: FeaturesFrom = None,
     changes: Changes = None,
     tuning: Annotated[bool, typer.Option("--tuning", help="Score on patients held out of the training folds.")] = False,
     jobs: Annotated[
@@ -61,11 +78,20 @@ def simulate(
         pooled=pooled,
         seed=seed,
         device=device,
+        encoder=encoder,
+        tiling=tiling,
+        macenko=macenko,
+        input_size=input_size,
+        features_from=features_from,
         settings=settings,
         tuning=tuning,
         jobs=jobs,
     )
     _print_results(results, out)
+    for slide in results.left_out[:PROBLEMS_SHOWN]:
+        print(f"Left out: {slide.reason}", file=sys.stderr)
+    if any(slide.status == "failed" for slide in results.left_out):
+        raise typer.Exit(1)
 
 
 def _print_results(results: "Results", out: Path) -> None:

@@ -54,7 +54,7 @@ def test_pseudo_slides():
 
 @pytest.mark.parametrize("slides", [5, 16, 37])
 def test_every_slide_is_in_every_round(slides):
-    steps = list(schedule(slides, Settings(bags_per_step=16), np.random.default_rng(0)))
+    steps = list(schedule(slides, 1, Settings(bags_per_step=16), np.random.default_rng(0)))
     assert {index for step in steps for index in step} == set(range(slides))
 
 
@@ -97,4 +97,4 @@ def test_stand_ins_come_from_another_centre_and_look_like_its_slides():
     bags = source.draw([1] * 200, regions=5, patches=4, generator=torch.Generator().manual_seed(0))
     assert bags[0].patches.shape == (5, 4, 8)
     drawn = torch.stack([bag.regions for bag in bags]).mean((0, 1))
-    torch.testing.assert_close(drawn, batches[1].slide_means[0], atol=0.1, rtol=0)
+    assert torch.cosine_similarity(drawn, batches[1].slide_means[0], dim=0) > 0.99

@@ -15,11 +15,11 @@ def test_the_six_built_in_tasks():
 
 
 def test_a_users_task_as_notepad_saves_it(tmp_path):
-    text = 'name = "colon"\r\n[classes.MSI]\r\nspellings = ["MSI-H"]\r\n[classes.MSS]\r\nprompts = ["stable colon cancer"]\r\n'
+    text = 'name = "colon"\r\n[classes.MSI]\r\nspellings = ["MSI-H"]\r\n[classes.MSS]\r\nprompts = ["stable"]\r\n'
     (tmp_path / "colon.toml").write_bytes(text.encode("utf-8-sig"))
     task = load_task("colon.toml", tmp_path)
     assert task.labels_by_spelling() == {"msi": "MSI", "msi-h": "MSI", "mss": "MSS"}
-    assert (task.prompts("MSI"), task.prompts("MSS")) == (("MSI (colon)",), ("stable colon cancer",))
+    assert (task.prompts("MSI"), task.prompts("MSS")) == (("MSI (colon)",), ("stable",))
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,20 @@
 import pytest
 import torch
 
+from fedslide.common.encoders.table import DEFAULT_TEXT_ENCODER
 from fedslide.common.fusion import GRID, Fusion
 from fedslide.common.messages import GroupScore
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import ClassName
 from fedslide.server.aggregation import average, fit_fusion, task_score
 from fedslide.server.prototypes import TEMPLATES, prototype_buffer
-from fedslide.server.state import DEFAULT_TEXT_ENCODER
 from helpers import KIDNEY, LUNG
 
 
 def score(patients, best=0, task=None, correct=0.0):
     losses = torch.full((len(GRID),), 100.0)
     losses[best] = 0
-    return GroupScore(task=task, patients=patients, log_loss=losses, correct=torch.full((len(GRID),), correct))
+    return GroupScore(task=task, patients=patients, brier=losses, correct=torch.full((len(GRID),), correct))
 
 
 def test_average_by_hand():

@@ -16,7 +16,7 @@ from fedslide.common.inference import Scorer, embed
 from fedslide.common.statistics import sketch
 from fedslide.server.link import SiteError
 from fedslide.server.stage import References
-from fedslide.simulations.synthetic import Recipe, generate_cohort
+from fedslide.simulations.synthetic import Shape, generate_cohort
 from helpers import CPU, KIDNEY, LUNG, QUICK, load_cohort, new_federation, teach
 
 
@@ -140,8 +140,8 @@ def test_a_task_gains_a_class(slides_and_spec):
 
 @pytest.mark.parametrize("device", [CPU, pytest.param(torch.device("cuda"), marks=pytest.mark.gpu)], ids=str)
 def test_bags_with_and_without_patches_train_together(tmp_path, device):
-    recipes = [Recipe(sites=[site], regions=(1, 4), width=16, patches=n) for site, n in (("A", 4), ("B", 0))]
-    loaded = [load_cohort(generate_cohort(tmp_path / r.sites[0], [LUNG, KIDNEY], r)) for r in recipes]
+    shapes = [Shape(sites=[site], regions=(1, 4), width=16, patches=n) for site, n in (("A", 4), ("B", 0))]
+    loaded = [load_cohort(generate_cohort(tmp_path / r.sites[0], [LUNG, KIDNEY], r)) for r in shapes]
     slides = loaded[0][0] + [
         s.replace(site="A", slide_id=f"b{s.slide_id}", patient=f"b{s.patient}") for s in loaded[1][0]
     ]

@@ -1,0 +1,136 @@
+"""Finding tissue, reading, encoding and writing, all at once and across slides, with bounded queues between them."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from typing import NamedTuple, TypeVar
+
+import cv2
+import torch
+from filelock import Timeout
+from torch import Tensor
+
+from fedslide.client.extraction.bag_folder import BagFolder, Outcome, Source
+from fedslide.client.extraction.encoding import Encoded, Lanes
+from fedslide.client.extraction.job import Job
+from fedslide.client.extraction.recipe import Recipe
+from fedslide.client.slides.layout import Region
+from fedslide.common.devices import usable_cores
+from fedslide.common.progress import progress, say
+
+A = TypeVar("A")
+B = TypeVar("B")
+MAX_READERS = 16
+
+
+class Chunk(NamedTuple):
+    job: Job
+    regions: Sequence[Region]
+    share: float
+    """Of its slide."""
+    is_last: bool
+
+
+def overlapped(
+    work: Callable[[A], B], items: Iterable[A], threads: int, setup: Callable[[], object] | None = None
+) -> Generator[B, None, None]:
+    """`map` on threads, in order, and never far ahead of whoever takes the results."""
+    pool = ThreadPoolExecutor(threads, initializer=setup)
+    pending: deque[Future[B]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads + threads // 2:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Pipeline:
+    def __init__(self, recipe: Recipe, folder: BagFolder, devices: Sequence[torch.device], exact: bool = False) -> None:
+        self._recipe, self._folder, self._devices, self._exact = recipe, folder, devices, exact
+        self._lanes: Lanes | None = None
+        self._open_jobs: set[Job] = set()
+        self._outcomes: dict[str, Outcome] = {}
+
+    def run(self, sources: Sequence[Source]) -> list[Outcome]:
+        """Every slide's outcome, whether this process, another one or an earlier run produced it."""
+        cv2.setNumThreads(1)  # The pipeline's own threads fill the cores.
+        with progress("Extracting", len(sources)) as advance:
+            while waiting := [source for source in sources if not self._settled(source, advance)]:
+                self._extract(waiting, advance)
+                # What is left is in another process's hands. It falls to this one if that process dies.
+                if taken := [source for source in waiting if source.slide_id not in self._outcomes]:
+                    with self._folder.lock(taken[0].slide_id):
+                        pass
+        return [self._outcomes[source.slide_id] for source in sources]
+
+    def _settled(self, source: Source, advance: Callable[[float], None]) -> bool:
+        if source.slide_id not in self._outcomes and (outcome := self._folder.finished(source)):
+            self._outcomes[source.slide_id] = outcome
+            advance(1)
+        return source.slide_id in self._outcomes
+
+    def _extract(self, sources: Sequence[Source], advance: Callable[[float], None]) -> None:
+        if self._lanes is None:
+            say(f"Encoder: {self._recipe.encoder.name}. Licence: {self._recipe.encoder.licence}.")
+            self._lanes = Lanes(self._recipe, self._devices, self._exact)
+        lanes = self._lanes
+
+        def read(chunk: Chunk) -> tuple[Chunk, Tensor | None]:
+            found = [(region, pixels) for region in chunk.regions if (pixels := chunk.job.read(region)) is not None]
+            stacked = lanes.stack([pixels for _, pixels in found]) if found else None
+            return chunk._replace(regions=[region for region, _ in found]), stacked
+
+        def encode(item: tuple[Chunk, Tensor | None]) -> tuple[Chunk, Encoded | None]:
+            return item[0], None if item[1] is None else lanes.encode(item[1])
+
+        with ExitStack() as stack:
+            stack.callback(self._abandon)
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            jobs = stack.enter_context(closing(overlapped(_planned, self._claimed(sources, advance), 1)))
+            chunks = _chunks(jobs, lanes.regions_at_once)
+            pixels = stack.enter_context(closing(overlapped(read, chunks, min(usable_cores(), MAX_READERS))))
+            encoded = overlapped(encode, pixels, lanes.count, lambda: torch.set_num_threads(lanes.threads))
+            for chunk, features in stack.enter_context(closing(encoded)):
+                if features:
+                    chunk.job.write(chunk.regions, features)
+                if chunk.is_last:
+                    self._outcomes[chunk.job.source.slide_id] = chunk.job.finish()
+                    self._open_jobs.remove(chunk.job)
+                advance(chunk.share)
+
+    def _claimed(self, sources: Iterable[Source], advance: Callable[[float], None]) -> Iterator[Job]:
+        for source in sources:
+            job = Job(source, self._folder, self._recipe)
+            try:
+                job.closing.enter_context(self._folder.lock(source.slide_id).acquire(blocking=False))
+            except Timeout:
+                continue
+            if self._settled(source, advance):
+                job.closing.close()
+            else:
+                self._open_jobs.add(job)
+                yield job
+
+    def _abandon(self) -> None:
+        while self._open_jobs:
+            self._open_jobs.pop().closing.close()
+
+
+def _planned(job: Job) -> Job:
+    job.plan()
+    return job
+
+
+def _chunks(jobs: Iterable[Job], size: int) -> Iterator[Chunk]:
+    for job in jobs:
+        regions = [] if job.failure else job.regions
+        if not regions:
+            yield Chunk(job, [], 1, True)
+        for start in range(0, len(regions), size):
+            part = regions[start : start + size]
+            yield Chunk(job, part, len(part) / len(regions), start + size >= len(regions))

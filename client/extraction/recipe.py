@@ -1,0 +1,87 @@
+"""How slides become bags: the choices that make up a feature spec."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from fedslide.common.encoders.table import ENCODERS, LOCAL, Encoder, find_encoder
+from fedslide.common.errors import InputError, look_up
+from fedslide.common.feature_spec import Origin
+from fedslide.common.hub import content_hash, fetch
+from fedslide.common.tilings import TILINGS, Tiling
+
+RESIZABLE = ("resnet50", "dinov2-small")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    encoder: Encoder
+    tiling_name: str
+    macenko: bool
+    input_size: int
+
+    @classmethod
+    def choose(
+        cls, encoder: str, tiling: str = "regions", macenko: bool = False, input_size: int | None = None
+    ) -> Self:
+        found = find_encoder(encoder)
+        look_up(TILINGS, tiling, "tiling")
+        if input_size not in (None, found.input_size) and not (
+            found.name in RESIZABLE and 28 <= (input_size or 0) <= 1024
+        ):
+            raise InputError(f"--input-size takes 28 to 1024 pixels, and only with {' or '.join(RESIZABLE)}.")
+        return cls(found, tiling, macenko, input_size or found.input_size)
+
+    @classmethod
+    def matching(cls, origin: Origin, encoder: str | None) -> Self:
+        """The recipe that made a model's features. `encoder` is the one that the user has named, if any.
+
+        What a model file or a coordinator says is only ever looked up in the table, and never runs remote code.
+        """
+        if origin.tiling is None:
+            raise InputError(
+                f"The model's features came from another tool ({origin.encoder or 'undeclared'}), so fedslide cannot "
+                "make them from slides. Extract the slides with that tool, and give its files instead."
+            )
+        if encoder is None:
+            if origin.encoder == LOCAL:
+                raise InputError("The model's encoder was a local folder. Give that folder with --encoder.")
+            if look_up(ENCODERS, origin.encoder or "", "encoder").runs_remote_code:
+                raise InputError(
+                    f"The encoder {origin.encoder} runs code from its makers. Allow it with --encoder {origin.encoder}."
+                )
+        recipe = cls.choose(
+            encoder or origin.encoder or "", origin.tiling, origin.stain == "macenko", origin.input_size
+        )
+        if fault := recipe.origin.mismatch(origin):
+            raise InputError(
+                f"This encoder would give features with {fault}. Use the same weights as the model's slides had."
+            )
+        return recipe
+
+    @property
+    def tiling(self) -> Tiling:
+        return TILINGS[self.tiling_name]
+
+    @cached_property
+    def folder(self) -> Path:
+        return fetch(self.encoder.repository, self.encoder.files)
+
+    @cached_property
+    def origin(self) -> Origin:
+        # A local folder's name says nothing of its shape and preparation, so they are hashed too.
+        described = ("config.json", "preprocessor_config.json") if self.encoder.name == LOCAL else ()
+        return Origin(
+            encoder=self.encoder.name,
+            weights_hash=content_hash([self.folder / name for name in (*self.encoder.weights, *described)]),
+            input_size=self.input_size,
+            mpp=self.tiling.mpp,
+            tiling=self.tiling_name,
+            stain="macenko" if self.macenko else "none",
+        )
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.origin.to_bytes()).hexdigest()[:16]
