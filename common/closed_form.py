@@ -12,10 +12,10 @@ from fedslide.common.tensor_records import TensorRecord
 
 
 class ClosedFormHead(TensorRecord):
-    matrix: Tensor  # [D, 2048], the sketch's random directions
-    means: Tensor  # [classes, 2048]
+    matrix: Tensor  # [D, 4096], the sketch's random directions
+    means: Tensor  # [classes, 4096]
     scatter: Scatter  # of patients about their class, within and between sites
-    weight: Tensor  # [classes, 2048]
+    weight: Tensor  # [classes, 4096]
     bias: Tensor  # [classes]
 
     @classmethod

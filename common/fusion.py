@@ -24,7 +24,7 @@ class Fusion(Record):
     temperature: float = 1.0
 
     def log_probabilities(self, scores: HeadScores) -> Tensor:
-        # The discriminant treats 2,048 related features as evidence apart, so its scores are on a larger scale.
+        # The discriminant treats thousands of related features as evidence apart, so its scores are on a larger scale.
         closed_form = None if scores.closed_form is None else scores.closed_form / 8
         if scores.hit is not None and closed_form is not None:
             mixed = torch.lerp(closed_form, scores.hit, self.hit_share)

@@ -1,4 +1,4 @@
-"""The settings of training. Each method has its own defaults."""
+"""The settings of training. Each method has its own defaults, and docs/simulating.md explains each setting."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -10,18 +10,18 @@ from fedslide.common.records import Record
 
 class Settings(Record):
     width: int | None = Field(default=None, gt=0, multiple_of=2)
-    rounds: PositiveInt = 20
+    rounds: PositiveInt = 14
     local_epochs: PositiveInt = 1
-    min_steps: PositiveInt = 1
+    min_steps: PositiveInt = 16
     bags_per_step: PositiveInt = 16
     region_share: float = Field(default=0.35, gt=0, le=1)
     min_regions: PositiveInt = 12
     max_regions: PositiveInt = 256
-    learning_rate: PositiveFloat = 1e-3
-    weight_decay: NonNegativeFloat = 0.1
-    server_momentum: float = Field(default=0, ge=0, lt=1)
-    slide_noise: NonNegativeFloat = 0
+    learning_rate: PositiveFloat = 2e-3
+    weight_decay: NonNegativeFloat = 0.3
+    slide_noise: NonNegativeFloat = 0.3
 
+    # ADaFGrad's alpha, beta, gamma and tau, and its larger buffer.
     prototype_weight: NonNegativeFloat = 0.01
     self_similarity_weight: NonNegativeFloat = 0.001
     replay_weight: NonNegativeFloat = 0.2
@@ -29,11 +29,12 @@ class Settings(Record):
     buffer_regions: NonNegativeInt = 6600
     replays_per_step: PositiveInt = 16
 
-    stand_in_weight: NonNegativeFloat = 0.5
+    stand_in_weight: NonNegativeFloat = 0.8
     stand_ins_per_step: PositiveInt = 8
     contrastive_weight: NonNegativeFloat = 0.1
-    shrinkage: NonNegativeFloat = 0.1
-    x: dict[str, float] = {}
+    prior_strength: NonNegativeFloat = 0.25
+    rehearsal_share: float = Field(default=2 / 3, gt=0, lt=1)
+    shrinkage: NonNegativeFloat = 0.3
 
     def changed(self, changes: Mapping[str, object], source: object) -> Self:
         return self.from_user({**self.model_dump(), **changes}, source)

@@ -9,12 +9,12 @@ from torch import Tensor
 from fedslide.common.seeds import derive_seed
 from fedslide.common.tensor_records import TensorRecord
 
-SKETCH_WIDTH = 2048
-ROWS_AT_ONCE = 4096
+SKETCH_WIDTH = 4096
+ROWS_AT_ONCE = 1024
 
 
 def sketch_matrix(width: int, seed: int) -> Tensor:
-    """`[D, 2048]` random unit directions. Orthogonal blocks cover the space more evenly than independent draws."""
+    """`[D, 4096]` random unit directions. Orthogonal blocks cover the space more evenly than independent draws."""
     generator = torch.Generator().manual_seed(derive_seed(seed, "sketch"))
     shape = (-(-SKETCH_WIDTH // width), width, min(width, SKETCH_WIDTH))
     blocks = torch.linalg.qr(torch.randn(shape, generator=generator, dtype=torch.float64)).Q
@@ -22,12 +22,12 @@ def sketch_matrix(width: int, seed: int) -> Tensor:
 
 
 def sketch(regions: Tensor, matrix: Tensor) -> Tensor:
-    """A bag's fixed descriptor: the fourth root of the mean, over `regions [N, D]`, of squared random ReLU features.
+    """A bag's fixed descriptor: the fifth root of the mean, over `regions [N, D]`, of squared random ReLU features.
 
     Squaring lets a minority of regions count, and the root evens out the variance from class to class.
     """
     total = torch.stack([(rows @ matrix).relu_().square_().sum(0) for rows in regions.split(ROWS_AT_ONCE)]).sum(0)
-    return (total / len(regions)).sqrt_().sqrt_()
+    return (total / len(regions)).pow_(0.2)
 
 
 class Scatter(TensorRecord):
@@ -81,7 +81,7 @@ class BatchStatistics(TensorRecord):
     task: str
     labels: tuple[str, ...]
     patients: tuple[int, ...]
-    sketch_means: Tensor  # [classes, 2048]
+    sketch_means: Tensor  # [classes, 4096]
     sketch_scatter: Scatter  # of patients about their class
     slide_means: Tensor  # [classes, D]
     slide_scatter: Scatter  # of patients about their class

@@ -37,7 +37,6 @@ class Checkpoint(TensorRecord):
 
     round: int
     weights: Tensor
-    momentum: Tensor
 
 
 class StageRun:
@@ -105,15 +104,17 @@ class StageRun:
 
     def _trainers(self) -> dict[str, float]:
         """The sites that train, and the weight of each in the average."""
-        weights: dict[str, float] = defaultdict(float)
-        new = sum(batch.patients for batch in self.stage.batches)
-        for batch in self.stage.batches:
-            weights[batch.site] += batch.patients / new
+        rehearsed = []
         if self.method.rehearses_everywhere and self.settings.buffer_regions:
-            old = sum(batch.patients for batch in self.earlier)
-            for batch in self.earlier:
-                if batch.site in self.stage.sites and self.settings.x.get("old", 1):
-                    weights[batch.site] += self.settings.x.get("old", 1) * batch.patients / old
+            rehearsed = [batch for batch in self.earlier if batch.site in self.stage.sites]
+        weights: dict[str, float] = defaultdict(float)
+        for batches, share in (
+            (self.stage.batches, 1 - self.settings.rehearsal_share),
+            (rehearsed, self.settings.rehearsal_share),
+        ):
+            patients = sum(batch.patients for batch in batches)
+            for batch in batches:
+                weights[batch.site] += share * batch.patients / patients
         return weights
 
     def _train(self, trainers: dict[str, float], statistics: list[BatchStatistics]) -> Network:
@@ -124,10 +125,7 @@ class StageRun:
         if self.previous:
             learner.load_vector(self.store.require(Checkpoint, number - 1).weights)
         learner.network.grow(self.classes[len(self.old_classes) :], brief.seed)
-        start = learner.to_vector()
-        state = self.store.get(Checkpoint, number) or Checkpoint(
-            round=0, weights=start, momentum=torch.zeros_like(start)
-        )
+        state = self.store.get(Checkpoint, number) or Checkpoint(round=0, weights=learner.to_vector())
 
         briefs = {site: brief.replace(batches=_numbers(self.stage.batches, site)) for site in trainers}
         self.link.ask(briefs, messages.Done)
@@ -135,11 +133,7 @@ class StageRun:
             request = messages.Round(stage=number, round=round_number, weights=state.weights)
             updates = self.link.ask_all(trainers, request, messages.Update)
             change = aggregation.average({site: update.change for site, update in updates.items()}, trainers)
-            momentum = settings.server_momentum * state.momentum + change
-            step = change + settings.server_momentum * momentum if settings.x.get("nest") else momentum
-            state = Checkpoint(
-                round=round_number, weights=state.weights + settings.x.get("slr", 1) * step, momentum=momentum
-            )
+            state = Checkpoint(round=round_number, weights=state.weights + change)
             self.store.put(state, number)
             self.on_round(round_number)
         learner.load_vector(state.weights)

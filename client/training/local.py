@@ -27,14 +27,8 @@ def train_round(material: Material, method: Method, weights: Tensor, round_numbe
     vector = weights.to(material.device, copy=True)
     learner.load_vector(vector)
     parameters = list(learner.parameters())
-    optimiser = torch.optim.AdamW(
-        [vector],
-        learning_rate(round_number, settings),
-        weight_decay=settings.weight_decay,
-        fused=True,
-        betas=(settings.x.get("b1", 0.9), 0.999),
-        eps=settings.x.get("eps", 1e-8),
-    )
+    rate = learning_rate(round_number, settings)
+    optimiser = torch.optim.AdamW([vector], rate, weight_decay=settings.weight_decay, fused=True)
     regions = regions_per_bag(material.typical_regions, settings)
     for chosen in schedule(len(material.slides), material.brief.sites, settings, rng):
         loss = method.loss(SiteStep(material, chosen, regions, rng, generator))

@@ -40,10 +40,8 @@ class Material:
         self.shelves = {brief.classes.index(shelf.name): shelf for shelf in shelves if len(shelf)}
         self.starts = {label: slide_starts(shelf) for label, shelf in self.shelves.items()}
         self.real_shares = _shares(np.bincount(np.array(self.labels, dtype=int), minlength=len(brief.classes)))
-        seen = np.array(
-            [self.shelves[label].seen if label in self.shelves else 0 for label in range(len(brief.classes))]
-        )
-        self.replay_shares = _shares((seen > 0) * seen ** brief.settings.x.get("rp", 0.5))
+        seen = [self.shelves[label].seen if label in self.shelves else 0 for label in range(len(brief.classes))]
+        self.replay_shares = _shares(np.array(seen))
         # Real, replayed and synthetic bags are all of one length, so that length gives none of them away.
         lengths = [len(load(slide.path)) for slide in slides[:: len(slides) // 32 + 1]]
         lengths += [shelf.regions_seen // shelf.seen for shelf in self.shelves.values()]

@@ -18,7 +18,7 @@ def ovla_loss(step: Step, real: Output) -> Tensor:
 
 
 class ADaFGrad(Method):
-    defaults = Settings()
+    defaults = Settings(learning_rate=1e-3)
     uses_text = True
     keeps_regions = True
 

@@ -14,7 +14,7 @@ OVLA_REGIONS = 3
 
 
 class FedSlide(Method):
-    defaults = Settings(replay_weight=1, min_steps=32, learning_rate=2e-3, slide_noise=0.3)
+    defaults = Settings(min_steps=32, replay_weight=1)
     uses_text = True
     uses_statistics = True
     keeps_regions = True
@@ -22,8 +22,7 @@ class FedSlide(Method):
 
     def loss(self, step: Step) -> Tensor:
         settings = step.settings
-        x = settings.x
-        replay = step.replay() if x.get("buro") else step.replay_slides()
+        replay = step.replay_slides()
         sources = step.real, replay, step.stand_ins(step.real.labels if step.real.bags else replay.labels)
         weights = 1.0, settings.replay_weight, settings.stand_in_weight
         outputs = step.forward(*sources, described=OVLA_REGIONS)
@@ -31,7 +30,7 @@ class FedSlide(Method):
         # A site sees classes at other rates than the federation does, and the newest most of all. Offsetting
         # the logits by that ratio keeps its own mix out of the head.
         shares = torch.stack([weight * part.shares for weight, part in zip(weights, sources, strict=True)]).sum(0)
-        offset = x.get("adjust", 1) * ((shares + 1e-6).log() - x.get("tau", 0.5) * step.patients.log())
+        offset = (shares + 1e-6).log() - settings.prior_strength * step.patients.log()
         terms = [
             weight * cross_entropy(output.logits + offset, source.labels)
             for weight, source, output in zip(weights, sources, outputs, strict=True)

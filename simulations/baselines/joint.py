@@ -5,5 +5,5 @@ from fedslide.simulations.baselines.finetune import Finetune
 
 
 class Joint(Finetune):
-    defaults = Settings(bags_per_step=32, learning_rate=3e-3, slide_noise=0.3)
+    defaults = Settings(rounds=30, bags_per_step=32)
     sees_everything = True

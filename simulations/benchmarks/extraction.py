@@ -8,7 +8,6 @@ model. It is given our patches' coordinates for nothing, while our time includes
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -107,13 +106,12 @@ def baseline_and_bare_rates(path: Path, recipe: Recipe, device: torch.device) ->
 
 
 def peak_megabytes(path: Path, out: Path) -> float:
-    command = [sys.executable, "-m", "fedslide", "extract", str(path), "--out", str(out), "--encoder", "resnet50"]
-    with subprocess.Popen(
-        [*command, "--input-size", "32"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, "extraction failed"
-    return usage.ru_maxrss / 1024
+    # The child reports its own high-water mark, because getrusage would count this process's too.
+    script = (
+        "import sys, fedslide; fedslide.extract(*sys.argv[1:], encoder='resnet50', input_size=32);"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", script, path, out])) / 1024
 
 
 def main() -> None:
@@ -135,7 +133,8 @@ def main() -> None:
                         compare_reading(make_slide(scratch / "read.svs", 24_000, 9000, downsamples, seed)),
                     )
             elif part == "memory":
-                # These run first in their process's life, so that the parent's own peak is not inherited.
+                # The first run on a machine also exports the encoder, which takes more memory than any slide.
+                peak_megabytes(make_slide(scratch / "small.svs", 2000, 900, (1,), seed), scratch / "first")
                 for side in (20_000, 100_000):
                     slide = make_slide(scratch / f"{side}.svs", side, 0.3 * side, (1, 4, 16, 64), seed)
                     print(f"Peak memory, {side} px a side: {peak_megabytes(slide, scratch / str(side)):.0f} MB")

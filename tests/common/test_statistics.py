@@ -12,12 +12,12 @@ def dense(scatter):
 
 def test_sketch_by_hand():
     regions, matrix = torch.tensor([[4.0, -1], [4, 3]]), torch.eye(2)
-    torch.testing.assert_close(sketch(regions, matrix), torch.tensor([16.0, 4.5]) ** 0.25)
+    torch.testing.assert_close(sketch(regions, matrix), torch.tensor([16.0, 4.5]) ** 0.2)
 
 
 @pytest.mark.parametrize("width", [3, 192, 2560])
 def test_the_sketch_matrix_has_unit_columns(width):
-    torch.testing.assert_close(sketch_matrix(width, 0).norm(dim=0), torch.ones(2048))
+    torch.testing.assert_close(sketch_matrix(width, 0).norm(dim=0), torch.ones(4096))
 
 
 @pytest.mark.parametrize("padding", [0, 4])

@@ -43,7 +43,7 @@ def test_a_store_from_a_newer_version_is_refused(tmp_path):
 
 def test_a_model_is_a_plain_safetensors_file(model_file):
     with safe_open(model_file, "pt") as file:
-        assert file.get_tensor("closed_form.matrix").shape == (32, 2048)
+        assert file.get_tensor("closed_form.matrix").shape == (32, 4096)
     assert Model.load(model_file).to_bytes() == model_file.read_bytes()
 
 
