@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from flwr.app import Context, Error, Message
@@ -15,7 +16,7 @@ R = TypeVar("R", bound=messages.Request)
 log = logging.getLogger(__name__)
 
 
-def build_client_app(site: Site) -> ClientApp:
+def build_client_app(site: Site, on_error: Callable[[Exception], None] = lambda _: None) -> ClientApp:
     app = ClientApp()
 
     def route(kind: type[R], handler: Callable[[R], Outgoing]) -> None:
@@ -25,6 +26,8 @@ def build_client_app(site: Site) -> ClientApp:
             except Exception as error:
                 # An exception's text may hold ids and paths, so it stays in the site's log and only a code leaves.
                 log.exception("%s could not answer %s", site.name, kind.message_type)
+                with suppress(Exception):  # The disk may be what has failed.
+                    on_error(error)
                 fault = messages.Fault.POLICY if isinstance(error, PolicyError) else messages.Fault.SITE
                 return Message(Error(fault, ""), reply_to=message)
 

@@ -1,5 +1,6 @@
 """A site's record of its slides: which wait, which are in a batch, and which are scored together."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from pydantic import Field
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
 from fedslide.common.batches import Offer
 from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.joining import Catalogue
 from fedslide.common.records import Record
 from fedslide.common.seeds import derive_seed
 from fedslide.common.store import Store
@@ -55,6 +57,7 @@ class Group(Record):
     """Validation patients who are only ever scored together."""
 
     task: str | None
+    batches: frozenset[int]
     slides: tuple[Slide, ...]
 
 
@@ -64,10 +67,15 @@ class SetAside(Record):
     slides: tuple[Slide, ...]
 
 
-class Catalogue(Record):
-    """The coordinator's tasks, as last heard."""
+class Progress(Record):
+    """How far the site has come, for `status`."""
 
-    tasks: tuple[Task, ...] = ()
+    heard: float = 0
+    release: int = 0
+    stage: int = 0
+    round: int = 0
+    batches: tuple[int, ...] = ()
+    """This site's batches in that stage."""
 
 
 class Withheld(NamedTuple):
@@ -86,17 +94,27 @@ class Ledger:
         """Let slides wait for a batch. A slide that is already waiting takes its new row."""
         with self.store.transaction():
             waiting = self.store.get(Waiting, task)
-            by_id = {slide.slide_id: slide for slide in (*(waiting.slides if waiting else ()), *slides)}
+            earlier = waiting.slides if waiting else ()
+            by_id = {(slide.slide_id, slide.patient): slide for slide in (*earlier, *slides)}
+            spec = spec.replace(patches=spec.patches or (waiting.spec.patches if waiting else 0))
             self.store.put(Waiting(task=task, spec=spec, slides=tuple(by_id[name] for name in sorted(by_id))), task)
 
-    def form_batches(self, tasks: Sequence[Task]) -> None:
+    def hear(self, catalogue: Catalogue) -> None:
+        if self.store.get(Catalogue) != catalogue:
+            self.store.put(catalogue)
+
+    def form_batches(self, catalogue: Catalogue) -> None:
         """Move into batches all the waiting slides that the policy lets go."""
         with self.store.transaction():
-            if self.tasks() != tuple(tasks):
-                self.store.put(Catalogue(tasks=tuple(tasks)))
+            self.hear(catalogue)
             for waiting in self.store.all(Waiting):
-                if task := find_task(tasks, waiting.task):
+                task = find_task(catalogue.tasks, waiting.task)
+                if task and not self._misfit(waiting):
                     self._form_batch(waiting, task)
+
+    def _misfit(self, waiting: Waiting) -> str | None:
+        expected = self.catalogue().spec
+        return waiting.spec.mismatch(expected) if expected else None
 
     def _form_batch(self, waiting: Waiting, task: Task) -> None:
         labels = task.labels_by_spelling()
@@ -105,7 +123,7 @@ class Ledger:
         ]
         if not self._ready(known):
             return
-        taken = patients_of(slide for batch in self.store.all(Batch) for slide in (*batch.training, *batch.validation))
+        taken = patients_of(self.batched())
         repeated = tuple(slide for slide in known if slide.patient in taken)
         if repeated:
             self.store.append(SetAside(slides=repeated))
@@ -119,8 +137,8 @@ class Ledger:
                 validation=tuple(slide for slide in ready if self.is_validation(slide)),
             )
             self.store.put(batch, batch.number)
-        gone = {slide.slide_id for slide in (*ready, *repeated)}
-        if left := tuple(slide for slide in waiting.slides if slide.slide_id not in gone):
+        gone = {(slide.slide_id, slide.patient) for slide in (*ready, *repeated)}
+        if left := tuple(slide for slide in waiting.slides if (slide.slide_id, slide.patient) not in gone):
             self.store.put(waiting.replace(slides=left), waiting.task)
         else:
             self.store.delete(Waiting, waiting.task)
@@ -138,11 +156,26 @@ class Ledger:
     def is_validation(self, slide: Slide) -> bool:
         return derive_seed(self.profile.seed, "validation", slide.patient) % VALIDATION_ONE_IN == 0
 
-    def tasks(self) -> tuple[Task, ...]:
-        return (self.store.get(Catalogue) or Catalogue()).tasks
+    def catalogue(self) -> Catalogue:
+        """The coordinator's, as last heard."""
+        return self.store.get(Catalogue) or Catalogue()
+
+    def spec(self) -> FeatureSpec | None:
+        """The federation's feature spec or, before it has one, that of this site's own slides."""
+        own = self.store.get(Batch, 1) or next(iter(self.store.all(Waiting)), None)
+        return self.catalogue().spec or (own.spec if own else None)
+
+    def progress(self) -> Progress:
+        return self.store.get(Progress) or Progress()
+
+    def note(self, **changes: object) -> None:
+        self.store.put(self.progress().replace(heard=time.time(), **changes))
+
+    def batched(self) -> list[Slide]:
+        return [slide for batch in self.store.all(Batch) for slide in (*batch.training, *batch.validation)]
 
     def unknown_tasks(self) -> tuple[str, ...]:
-        tasks = self.tasks()
+        tasks = self.catalogue().tasks
         return tuple(waiting.task for waiting in self.store.all(Waiting) if not find_task(tasks, waiting.task))
 
     def open_batches(self) -> list[Batch]:
@@ -155,34 +188,42 @@ class Ledger:
         return self.store.require(Batch, number)
 
     def validation_groups(self, batches: Sequence[int]) -> list[Group]:
-        """All groups, after forming new ones from these batches' patients.
+        """The groups of these batches' patients, after forming any new ones.
 
         Groups never change and never overlap, so no two scores differ by fewer than `min_patients` patients.
         Each task gets a group of its own if it can, and the rest are put together.
         """
         with self.store.transaction():
             placed = patients_of(slide for group in self.store.all(Group) for slide in group.slides)
-            slides = (slide for number in batches for slide in self.store.require(Batch, number).validation)
-            rest: list[Slide] = []
-            for task, free in grouped((slide for slide in slides if slide.patient not in placed), "task").items():
-                if len(patients_of(free)) >= self.profile.min_patients:
-                    self.store.append(Group(task=task, slides=tuple(free)))
-                else:
-                    rest += free
-            if len(patients_of(rest)) >= self.profile.min_patients:
-                only = rest[0].task if len({slide.task for slide in rest}) == 1 else None
-                self.store.append(Group(task=only, slides=tuple(rest)))
-            return self.store.all(Group)
+            free = {
+                slide: number
+                for number in batches
+                for slide in self.store.require(Batch, number).validation
+                if slide.patient not in placed
+            }
+
+            def form(slides: Sequence[Slide]) -> bool:
+                if len(patients_of(slides)) < self.profile.min_patients:
+                    return False
+                task = slides[0].task if len({slide.task for slide in slides}) == 1 else None
+                self.store.append(Group(task=task, batches=frozenset(free[s] for s in slides), slides=tuple(slides)))
+                return True
+
+            form([slide for of_task in grouped(free, "task").values() if not form(of_task) for slide in of_task])
+            # A stage that started over may have left a group of batches that no model holds yet.
+            return [group for group in self.store.all(Group) if group.batches <= set(batches)]
 
     def withheld(self) -> list[Withheld]:
         """What is in no batch, and why. This is for the site's own operator."""
         found = []
         for waiting in self.store.all(Waiting):
-            task = find_task(self.tasks(), waiting.task)
+            task = find_task(self.catalogue().tasks, waiting.task)
             labels = task.labels_by_spelling() if task else {}
             named = (slide.replace(label=labels.get(plain(slide.label), slide.label)) for slide in waiting.slides)
             for label, slides in grouped(named, "label").items():
-                found.append(Withheld(waiting.task, label, len(slides), self._why_waiting(task, label, slides)))
+                found.append(
+                    Withheld(waiting.task, label, len(slides), self._why_waiting(waiting, task, label, slides))
+                )
         repeated = (slide for record in self.store.all(SetAside) for slide in record.slides)
         for task_name, of_task in grouped(repeated, "task").items():
             for label, slides in grouped(of_task, "label").items():
@@ -191,11 +232,15 @@ class Ledger:
                 )
         return found
 
-    def _why_waiting(self, task: Task | None, label: str, slides: Sequence[Slide]) -> str:
-        if task is None:
-            return "the coordinator has not defined this task"
-        if label not in task.classes:
-            return "the coordinator's task has no such class"
+    def _why_waiting(self, waiting: Waiting, task: Task | None, label: str, slides: Sequence[Slide]) -> str:
         if (patients := self._training_patients(slides)) < self.profile.min_patients:
             return f"{patients} training patients, and {self.profile.min_patients} are needed"
+        if not self.store.has(Catalogue):
+            return "the coordinator has not been heard from yet"
+        if task is None:
+            return "the coordinator has not added this task"
+        if label not in task.classes:
+            return "the coordinator's task has no such class"
+        if fault := self._misfit(waiting):
+            return f"the features have {fault}"
         return "ready for the coordinator's next call"

@@ -9,12 +9,13 @@ from typing import Literal
 import torch
 
 from fedslide.client.cohorts.bag_files import EmptyBagError, read_bag
+from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.extraction.bag_folder import Source
 from fedslide.client.extraction.extract import extract_cached
-from fedslide.client.extraction.recipe import Recipe
 from fedslide.client.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, Paths, is_bag, one_file_each
 from fedslide.common.bags import Bag
 from fedslide.common.devices import choose_devices
+from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.errors import InputError, refuse, suggest
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.files import make_folder, write_table
@@ -52,15 +53,16 @@ def predict(
 ) -> list[Answer]:
     """Answer for each slide or bag among the files and folders `inputs`, and write `out/predictions.csv`.
 
-    Slides are extracted as the model's were. `task` limits the answer to one task's classes. A slide that fails
-    gets that status, and the rest go on.
+    `model` is a model file or a site's folder. Slides are extracted as the model's were.
+    `task` limits the answer to one task's classes. A slide that fails gets that status, and the rest go on.
     """
-    release, chosen_device = Model.load(Path(model)), choose_devices(device)[0]
+    site = SiteFolder(Path(model)) if Path(model).is_dir() else None
+    release, chosen_device = _newest_release(site) if site else Model.load(Path(model)), choose_devices(device)[0]
     allowed = _allowed_classes(release, task)
     mpp = None if mpp is None else check_mpp(mpp, "--mpp")
     files = one_file_each(inputs, BAG_SUFFIXES + SLIDE_SUFFIXES, "slides or bags")
     sources = [Source(slide_id, path, mpp) for slide_id, path in files.items() if not is_bag(path)]
-    recipe = Recipe.matching(release.spec, encoder) if sources else None
+    recipe = Recipe.matching(release.spec, encoder or (site.encoder if site else None)) if sources else None
     if out is not None:
         make_folder(Path(out))
 
@@ -108,6 +110,12 @@ def predict(
         table = ([*(getattr(a, column) for column in COLUMNS), *map(a.probabilities.get, names)] for a in ordered)
         write_table(Path(out) / "predictions.csv", (*COLUMNS, *names), table)
     return ordered
+
+
+def _newest_release(site: SiteFolder) -> Model:
+    if release := site.store.get(Model, site.store.last(Model)):
+        return release
+    raise InputError(f"{site.path} holds no release yet. `fedslide site status` says what it waits for.")
 
 
 def _remedy(found: FeatureSpec, expected: FeatureSpec) -> str:

@@ -1,6 +1,8 @@
 """A site's answer to each request. Every answer is safe to give again."""
 
+import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import torch
 
@@ -13,7 +15,7 @@ from fedslide.client.training.buffer import Shelf, restock
 from fedslide.client.training.local import train_round
 from fedslide.client.training.step import Material
 from fedslide.common import messages
-from fedslide.common.bags import in_groups
+from fedslide.common.bags import Bag, in_groups
 from fedslide.common.hit import HIT
 from fedslide.common.inference import Scorer, embed
 from fedslide.common.methods.protocol import Methods
@@ -23,15 +25,23 @@ from fedslide.common.store import Store
 
 
 class Site:
-    def __init__(self, store: Store, methods: Methods, cache: Cache, device: torch.device) -> None:
+    def __init__(
+        self, store: Store, methods: Methods, cache: Cache, device: torch.device, folder: Path = Path()
+    ) -> None:
+        """Bags' paths may be relative to `folder`."""
+        self._folder = folder
         self.store, self.methods, self.cache, self.device = store, methods, cache, device
         self.ledger = Ledger(store)
         self.gate = Gate(store)
         self.name = self.ledger.profile.name
         self._trained_on: list[Cell] = []
 
+    def _bag(self, path: str) -> Bag:
+        return self.cache.bag(os.path.join(self._folder, path))  # noqa: PTH118 (pathlib is slow for a training step)
+
     def announce(self, poll: messages.Poll) -> Outgoing:
-        self.ledger.form_batches(poll.tasks)
+        self.ledger.form_batches(poll.catalogue)
+        self.ledger.note(stage=0, batches=())  # Polls come only between stages.
         batches = self.ledger.open_batches()
         announcement = messages.Announcement(
             release=self.store.last(Model),
@@ -43,11 +53,12 @@ class Site:
     def describe(self, request: messages.Describe) -> Outgoing:
         batches = [self.ledger.open_batch(number) for number in request.batches]
         matrix = request.sketch_matrix.to(self.device)
-        statistics = tuple(describe(batch, self.cache.bag, matrix) for batch in batches)
+        statistics = tuple(describe(batch, self._bag, matrix) for batch in batches)
         return Outgoing(messages.Description(statistics=statistics), _cells(batches))
 
     def prepare(self, brief: messages.Brief) -> Outgoing:
         self.store.put(brief)
+        self.ledger.note(stage=brief.stage, round=0, batches=brief.batches)
         self.cache.forget(self)
         return Outgoing(messages.Done())
 
@@ -56,6 +67,7 @@ class Site:
         brief = material.brief
         if brief.stage != request.stage:
             raise LookupError(f"this site was briefed for stage {brief.stage}, not {request.stage}")
+        self.ledger.note(round=request.round)
         seed = derive_seed(brief.seed, self.name, request.stage, request.round)
         change = train_round(material, self.methods[brief.method], request.weights, request.round, seed)
         return Outgoing(messages.Update(change=change), self._trained_on)
@@ -67,7 +79,7 @@ class Site:
         sealed = [self.store.require(Batch, seal.batch) for seal in self.store.all(Seal)] if shelves else []
         self._trained_on = _cells([*batches, *sealed])
         slides = [slide for batch in batches for slide in batch.training]
-        return Material(self.name, brief, slides, shelves, self.cache.bag, self.device)
+        return Material(self.name, brief, slides, shelves, self._bag, self.device)
 
     def assess(self, candidate: messages.Candidate) -> Outgoing:
         model = candidate.model
@@ -76,8 +88,8 @@ class Site:
         batches = [self.ledger.open_batch(number) for number in candidate.references_for]
         network = scorer.network
         assessment = messages.Assessment(
-            scores=tuple(score_group(group, self.cache.bag, scorer, model.classes) for group in groups),
-            references=tuple(class_references(batch, self.cache.bag, network) for batch in batches) if network else (),
+            scores=tuple(score_group(group, self._bag, scorer, model.classes) for group in groups),
+            references=tuple(class_references(batch, self._bag, network) for batch in batches) if network else (),
         )
         return Outgoing(assessment, [*_cells(batches), *(cell_of(group.slides) for group in groups)])
 
@@ -95,6 +107,7 @@ class Site:
             for batch in batches:
                 self.store.put(Seal(batch=batch.number, release=model.release), batch.number)
             self.store.put(model, model.release)
+            self.ledger.note(release=self.store.last(Model))
         self.cache.forget(self)
         return Outgoing(messages.Done())
 
@@ -102,7 +115,7 @@ class Site:
         for batch in batches:
             generator = torch.Generator().manual_seed(derive_seed(seed, self.name, "buffer", batch.number))
             for slides in grouped(batch.training, "label").values():
-                for bags in in_groups(self.cache.bag(slide.path) for slide in slides):
+                for bags in in_groups(self._bag(slide.path) for slide in slides):
                     for bag, gradient in zip(bags, embed(network, bags), strict=True):
                         yield Shelf.of_slide(
                             slides[0].class_name, bag, gradient, network.architecture.patches, generator

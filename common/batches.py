@@ -1,11 +1,13 @@
 """How the two sides name and describe a batch."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import Field, PositiveInt
 
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.records import Record
+
+MOST_PATIENTS = 1_000_000
 
 
 class BatchName(NamedTuple):
@@ -21,6 +23,6 @@ class Offer(Record):
 
     number: PositiveInt
     task: str
-    patients: dict[str, PositiveInt] = Field(min_length=1)
+    patients: dict[str, Annotated[int, Field(gt=0, le=MOST_PATIENTS)]] = Field(min_length=1)
     """Training patients, by label."""
     spec: FeatureSpec

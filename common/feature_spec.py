@@ -15,12 +15,20 @@ class Origin(Record):
     tiling: str | None = None
     stain: str | None = None
 
+    @classmethod
+    def declared(cls, name: str | None) -> "Origin":
+        """For another tool's bags. Letter case and stray spaces do not make two encoders."""
+        return Origin(encoder=(name or "").strip().lower() or None)
+
     def mismatch(self, expected: "Origin") -> str | None:
         """How these features differ from the expected ones, or None if they are comparable."""
         ours, theirs = dict(self), dict(expected)
-        # A bag without patches is valid anywhere: it skips the patch branch.
-        names = [name for name in ours if name in theirs and (name != "patches" or (ours[name] and theirs[name]))]
-        faults = [name for name in names if ours[name] != theirs[name]]
+        ignored = set(ours) - set(theirs)
+        if not (ours.get("patches") and theirs.get("patches")):  # A bag without patches skips the patch branch.
+            ignored.add("patches")
+        if expected.weights_hash is None:  # A federation's first batch has yet to fix it.
+            ignored.add("weights_hash")
+        faults = [name for name in ours if name not in ignored and ours[name] != theirs[name]]
         if "encoder" in faults:  # The rest follows from it.
             faults = ["encoder"]
         return (

@@ -1,12 +1,31 @@
-"""Every use of Flower beyond its public API. Contract tests cover each one, and the minor version is pinned."""
+"""Every use of Flower beyond its public API. The tests run each one, and the minor version is pinned."""
 
-from flwr.app import Message
-from flwr.common.serde import message_from_proto, message_to_proto
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import httpx
+from flwr.app import Context, Message
+from flwr.cli.build import build_fab_from_files
+from flwr.common.constant import SubStatus
+from flwr.common.serde import context_from_proto, message_from_proto, message_to_proto, run_from_proto
+from flwr.proto import control_pb2, fleet_pb2, runtime_pb2
+from flwr.proto.fab_pb2 import Fab
 from flwr.proto.message_pb2 import Message as ProtoMessage
+from flwr.serverapp import Grid
+from flwr.supercore.constant import TaskType
+from flwr.supercore.control.control_http_client import ControlHttpClient
+from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, pull_objects
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.run import Run
+from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.grid import HttpGrid
+from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
-__all__ = ["Run", "from_wire", "set_identity", "to_wire"]
+__all__ = ["Control", "Node", "Run", "Runtime", "deactivation", "from_wire", "set_identity", "to_wire"]
 
 
 def set_identity(run_id: int, node_id: int, task_id: int = 0) -> None:
@@ -22,3 +41,110 @@ def to_wire(message: Message, message_id: str) -> bytes:
 
 def from_wire(data: bytes) -> Message:
     return message_from_proto(ProtoMessage.FromString(data))
+
+
+def deactivation(node_id: int) -> bytes:
+    """The body of a Fleet API request that takes a node offline."""
+    return bytes(fleet_pb2.DeactivateNodeRequest(node_id=node_id).SerializeToString())
+
+
+class Node(NamedTuple):
+    id: int
+    online_since: str | None
+
+
+class Control:
+    """The Control API of a SuperLink on loopback."""
+
+    def __init__(self, port: int) -> None:
+        self._client = ControlHttpClient.from_server_address(f"127.0.0.1:{port}", True, None, [])
+
+    def nodes(self) -> dict[str, Node]:
+        """The registered nodes, by their PEM public keys."""
+        listed = self._client.ListNodes(control_pb2.ListNodesRequest()).nodes_info
+        return {
+            node.public_key.decode(): Node(node.node_id, node.last_activated_at if node.status == "online" else None)
+            for node in listed
+            if node.status != "unregistered"
+        }
+
+    def register(self, public_key: str) -> None:
+        self._client.RegisterNode(control_pb2.RegisterNodeRequest(public_key=public_key.encode()))
+
+    def start_run(self, files: Mapping[str, bytes]) -> None:
+        content, _ = build_fab_from_files(files)
+        bundle = Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
+        self._client.StartRun(control_pb2.StartRunRequest(fab=bundle))
+
+
+class _RingingGrid(HttpGrid):
+    ring: Callable[[], None]
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        ids = super().push_messages(list(messages))
+        self.ring()
+        return ids
+
+
+class Runtime:
+    """What `flower-superexec` does on a Runtime API, except that it never installs or runs the bundle."""
+
+    def __init__(self, port: int, secret: bytes) -> None:
+        self._address = f"127.0.0.1:{port}"
+        guard = SuperExecAuthHttpInterceptor(
+            master_secret=secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
+        )
+        self._client = RuntimeHttpClient.from_server_address(self._address, True, None, [guard])
+        # A message is announced a moment before its content arrives, and Flower would then wait a whole second.
+        for function in (pull_objects, pull_and_inflate_object_from_tree):
+            assert function.__kwdefaults__ and "initial_backoff" in function.__kwdefaults__
+            function.__kwdefaults__ |= {
+                "initial_backoff": 0.02,
+                "backoff_cap": 0.5,
+                "max_time": 900,
+                "max_tries_per_object": None,
+            }
+
+    def _acquire(self, kind: TaskType) -> str | None:
+        with suppress(httpx.TransportError):  # The API is not up yet.
+            return (
+                str(self._client.AcquireTask(runtime_pb2.AcquireTaskRequest(supported_task_types=[kind])).token) or None
+            )
+        return None
+
+    @contextmanager
+    def _task(self, token: str) -> Iterator[RuntimeHttpClient]:
+        interceptors = [RuntimeTokenHttpInterceptor(token)]
+        with RuntimeHttpClient.from_server_address(self._address, True, None, interceptors) as client:
+            heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(client))
+            heartbeat.start()
+            try:
+                yield client
+            finally:
+                if heartbeat.is_running:
+                    heartbeat.stop()
+
+    def answer_next(self, app: Callable[[Message, Context], Message]) -> str | None:
+        """Answer a waiting message with `app`, and give its type. None if nothing waits."""
+        if (token := self._acquire(TaskType.CLIENT_APP)) is None:
+            return None
+        with self._task(token) as client:
+            message, context, _, _ = pull_task_input(client)
+            push_message(client, app(message, context), context)
+        with RuntimeHttpClient.from_server_address(
+            self._address, True, None, [RuntimeTokenHttpInterceptor(token)]
+        ) as client:
+            push_task_output(client, context, SubStatus.COMPLETED, "")
+        return message.metadata.message_type
+
+    def serve_run(self, app: Callable[[Grid, Context], None], on_push: Callable[[], None]) -> None:
+        """Run `app` as the ServerApp of the run that was just started."""
+        token = self._acquire(TaskType.SERVER_APP)
+        assert token is not None, "the SuperLink has no run waiting"
+        with self._task(token) as client:
+            given = client.PullTaskInput(runtime_pb2.PullTaskInputRequest())
+            set_identity(given.run.run_id, given.context.node_id, given.task_id)
+            grid = _RingingGrid(self._address, insecure=True, token=token)
+            grid.ring = on_push
+            grid.set_run(run_from_proto(given.run))
+            app(grid, context_from_proto(given.context))

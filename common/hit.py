@@ -1,7 +1,8 @@
 """HIT, the hierarchical interaction transformer of ConSlide (Huang et al., ICCV 2023)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import torch
@@ -21,6 +22,7 @@ KERNEL = 4
 MAX_WIDTH = 384
 MIN_WIDTH = 32
 REGIONS_AT_ONCE = 1024
+SMALL_NETWORK = 140**2
 
 
 class Architecture(Record):
@@ -143,3 +145,14 @@ class HIT(nn.Module):
             row.normal_(std=0.5 / width**0.5, generator=torch.Generator().manual_seed(derive_seed(seed, "head", *name)))
         self.head_weight = nn.Parameter(torch.cat([self.head_weight.data, rows.to(self.head_weight.device)]))
         self.head_bias = nn.Parameter(functional.pad(self.head_bias.data, (0, len(classes))))
+
+
+@contextmanager
+def threads_for(architecture: Architecture) -> Iterator[None]:
+    """A small network gains nothing from threads, and on one thread its result does not depend on the core count."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if architecture.width**2 * (1 + architecture.patches) <= SMALL_NETWORK else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedslide.common.bags import Bag, Stack, in_groups
 from fedslide.common.fusion import HeadScores
-from fedslide.common.hit import HIT, Output
+from fedslide.common.hit import HIT, Output, threads_for
 from fedslide.common.model import Model
 from fedslide.common.statistics import sketch
 
@@ -23,7 +23,10 @@ def run_network(network: HIT, bags: list[Bag]) -> Output:
 
 def embed(network: HIT, bags: Iterable[Bag]) -> Tensor:
     """`[B, width]` unit slide embeddings, which are also the slides' PPGD gradients."""
-    return torch.nn.functional.normalize(torch.cat([run_network(network, group).slides for group in in_groups(bags)]))
+    with threads_for(network.architecture):
+        return torch.nn.functional.normalize(
+            torch.cat([run_network(network, group).slides for group in in_groups(bags)])
+        )
 
 
 class Scorer:

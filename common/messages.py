@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fedslide.common.batches import Offer
 from fedslide.common.hit import Architecture
+from fedslide.common.joining import Catalogue
 from fedslide.common.model import Model
 from fedslide.common.records import Record
 from fedslide.common.settings import Settings
 from fedslide.common.statistics import BatchStatistics, Scatter
-from fedslide.common.tasks.task import ClassName, Task
+from fedslide.common.tasks.task import ClassName
 from fedslide.common.tensor_records import TensorRecord
 
 R = TypeVar("R", bound=Record)
@@ -43,7 +44,7 @@ class Poll(Request):
     """Tells a site the tasks, and asks what it has to offer."""
 
     message_type = "query.poll"
-    tasks: tuple[Task, ...]
+    catalogue: Catalogue
 
 
 class Announcement(Reply):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
+import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedslide.common.errors import InputError
@@ -19,6 +20,9 @@ class Record(BaseModel):
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         return cls.model_validate_json(data)
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True), multiline_strings=True)
 
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)

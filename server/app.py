@@ -8,17 +8,23 @@ from flwr.serverapp import Grid, ServerApp
 from fedslide.common.methods.protocol import Methods
 from fedslide.common.store import Store
 from fedslide.server.coordinator import Coordinator
-from fedslide.server.link import Link
+from fedslide.server.link import Link, Roster
+
+UNTIL_IDLE = "until-idle"
 
 
-def build_server_app(store: Store, methods: Methods, on_round: Callable[[int], None] = lambda _: None) -> ServerApp:
-    """An app that runs stages until no site has a batch waiting."""
+def build_server_app(
+    store: Store, methods: Methods, roster: Roster, on_round: Callable[[int], None] = lambda _: None
+) -> ServerApp:
+    """An app that serves for ever or, with `until-idle` in its run config, until no batch waits."""
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        coordinator = Coordinator(store, Link(grid, store), methods, on_round)
-        while coordinator.work():
-            pass
+        coordinator = Coordinator(store, Link(grid, roster, store), methods, on_round)
+        if context.run_config.get(UNTIL_IDLE):
+            coordinator.settle()
+        else:
+            coordinator.serve()
 
     return app

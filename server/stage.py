@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedslide.common import messages
+from fedslide.common.batches import Offer
 from fedslide.common.closed_form import ClosedFormHead
 from fedslide.common.hit import Architecture
 from fedslide.common.learner import Learner
@@ -16,10 +17,10 @@ from fedslide.common.statistics import BatchStatistics, sketch_matrix
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import ClassName, Task
 from fedslide.common.tensor_records import TensorRecord
-from fedslide.server import aggregation
+from fedslide.server import aggregation, screening
 from fedslide.server.link import Link
 from fedslide.server.prototypes import prototype_buffer
-from fedslide.server.state import Contribution, Federation, ReleaseNote, Stage
+from fedslide.server.state import Contribution, Federation, ReleaseNote, Stage, report
 
 
 class SketchMatrix(TensorRecord):
@@ -97,7 +98,11 @@ class StageRun:
             site: messages.Describe(batches=_numbers(missing, site), sketch_matrix=matrix)
             for site in {batch.site for batch in missing}
         }
-        for site, reply in self.link.ask(requests, messages.Description).items():
+
+        def screen(site: str, reply: messages.Description) -> None:
+            screening.check_description(reply, _offers(missing, site), self.spec.width)
+
+        for site, reply in self.link.ask(requests, messages.Description, screen).items():
             for number, statistics in zip(requests[site].batches, reply.statistics, strict=True):
                 self.store.put(statistics, f"{site}/{number}")
         return [self.store.require(BatchStatistics, str(batch.name)) for batch in self.batches]
@@ -129,12 +134,17 @@ class StageRun:
 
         briefs = {site: brief.replace(batches=_numbers(self.stage.batches, site)) for site in trainers}
         self.link.ask(briefs, messages.Done)
+
+        def screen(_: str, update: messages.Update) -> None:
+            screening.check_tensor("the change", update.change, len(state.weights))
+
         for round_number in range(state.round + 1, settings.rounds + 1):
             request = messages.Round(stage=number, round=round_number, weights=state.weights)
-            updates = self.link.ask_all(trainers, request, messages.Update)
+            updates = self.link.ask(dict.fromkeys(trainers, request), messages.Update, screen)
             change = aggregation.average({site: update.change for site, update in updates.items()}, trainers)
             state = Checkpoint(round=round_number, weights=state.weights + change)
             self.store.put(state, number)
+            report(self.store, round=round_number)
             self.on_round(round_number)
         learner.load_vector(state.weights)
         return Network.of(learner.network)
@@ -168,14 +178,16 @@ class StageRun:
         return stored.means if stored else torch.zeros(len(batch.offer.patients), width)
 
     def _release(self, candidate: Model) -> None:
-        wants_references = self.method.uses_statistics and self.method.trains_network
+        new = self.stage.batches if self.method.uses_statistics and candidate.network else ()
+        width = candidate.network.architecture.width if candidate.network else 0
         requests = {
-            site: messages.Candidate(
-                model=candidate, references_for=_numbers(self.stage.batches, site) if wants_references else ()
-            )
-            for site in self.stage.sites
+            site: messages.Candidate(model=candidate, references_for=_numbers(new, site)) for site in self.stage.sites
         }
-        replies = self.link.ask(requests, messages.Assessment)
+        replies = self.link.ask(
+            requests,
+            messages.Assessment,
+            lambda site, reply: screening.check_assessment(reply, _offers(new, site), width),
+        )
         scores = [score for reply in replies.values() for score in reply.scores]
         fusion, calibrated = aggregation.fit_fusion(scores)
         by_task = {task.name: aggregation.task_score(scores, task.name, fusion) for task in candidate.tasks}
@@ -189,5 +201,9 @@ class StageRun:
             )
 
 
+def _offers(batches: Iterable[Contribution], site: str) -> list[Offer]:
+    return [batch.offer for batch in batches if batch.site == site]
+
+
 def _numbers(batches: Iterable[Contribution], site: str) -> tuple[int, ...]:
-    return tuple(batch.offer.number for batch in batches if batch.site == site)
+    return tuple(offer.number for offer in _offers(batches, site))

@@ -14,8 +14,9 @@ from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.model import Model
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import Task
-from fedslide.server.app import build_server_app
-from fedslide.server.state import Federation, Member
+from fedslide.server.app import UNTIL_IDLE, build_server_app
+from fedslide.server.link import Connection
+from fedslide.server.state import Federation
 from fedslide.simulations.baselines.table import ALL_METHODS
 from fedslide.simulations.grid import COORDINATOR_NODE, LocalGrid, context_of
 
@@ -29,6 +30,7 @@ class LocalFederation:
         for task in tasks:
             self.store.put(task, task.name)
         self.ledgers: dict[str, Ledger] = {}
+        self._roster: dict[str, Connection] = {}
         self._apps: dict[int, ClientApp] = {}
         self.grid = LocalGrid(self._apps)
         self._profile = Profile(name="", seed=federation.seed, min_patients=min_patients)
@@ -49,9 +51,10 @@ class LocalFederation:
         node_id = COORDINATOR_NODE + len(self._apps) + 1
         self._apps[node_id] = build_client_app(site)
         self.ledgers[name] = site.ledger
-        self.store.put(Member(name=name, node_id=node_id), name)
+        self._roster[name] = Connection(node_id, "the start")
 
     def settle(self, on_round: Callable[[int], None] = lambda _: None) -> Model | None:
         """Run until no batch waits, and give the newest release."""
-        build_server_app(self.store, ALL_METHODS, on_round)(self.grid, context_of(COORDINATOR_NODE))
+        app = build_server_app(self.store, ALL_METHODS, lambda: self._roster, on_round)
+        app(self.grid, context_of(COORDINATOR_NODE, {UNTIL_IDLE: True}))
         return self.store.get(Model, self.store.last(Model))

@@ -13,8 +13,8 @@ RUN_ID = 1
 COORDINATOR_NODE = 1
 
 
-def context_of(node_id: int) -> Context:
-    return Context(run_id=RUN_ID, node_id=node_id, node_config={}, state=RecordDict(), run_config={})
+def context_of(node_id: int, run_config: Mapping[str, bool] = {}) -> Context:
+    return Context(run_id=RUN_ID, node_id=node_id, node_config={}, state=RecordDict(), run_config=dict(run_config))
 
 
 class LocalGrid(Grid):

@@ -10,8 +10,8 @@ from pathlib import Path
 from fedslide.client.cohorts.cohort import Cohort, check_bags
 from fedslide.client.cohorts.slide import Slide, patients_of
 from fedslide.client.extraction.extract import with_bags
-from fedslide.client.extraction.recipe import Recipe
 from fedslide.common.devices import choose_devices, usable_cores
+from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import DEFAULT_ENCODER, text_side
 from fedslide.common.errors import InputError, look_up, refuse, suggest
 from fedslide.common.files import make_folder, write_file, write_table
@@ -89,6 +89,8 @@ def simulate(
         tasks, slides = [t for t in tasks if t.name in arriving], [s for s in slides if s.task in arriving]
         chosen_folds = _chosen_folds(slides, folds, cohort)
         slides, left_out = with_bags(slides, recipe, device)
+        if not slides:
+            refuse([outcome.reason for outcome in left_out])
         splits = {fold: split(slides, fold, tuning, seed) for fold in _chosen_folds(slides, chosen_folds, cohort)}
         spec = check_bags(slides, features_from)
         make_folder(out / "models")

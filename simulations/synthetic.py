@@ -65,7 +65,10 @@ def _draw_bag(task: str, label: str, site: str, shape: Shape, rng: Generator) ->
     if signal == "diffuse":
         regions[rng.random(count) < 0.7] += 0.25 * tumour
     elif signal == "foci":
-        regions[rng.choice(count, max(1, round(FOCUS_SHARE * count)), replace=False)] += 0.9 * tumour
+        foci, artefacts = np.split(rng.permutation(count)[: 5 * (size := max(1, round(FOCUS_SHARE * count)))], [size])
+        regions[foci] += 0.7 * tumour
+        # Folds and debris stand out as much as the foci do, and say nothing about the class.
+        regions[artefacts] += 1.2 * rng.standard_normal((len(artefacts), shape.width))
     if not shape.patches:
         return regions, None
     patches = regions[:, None] + 0.6 * rng.standard_normal((count, shape.patches, shape.width))

@@ -3,6 +3,7 @@
 import csv
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -56,3 +57,18 @@ def teach(federation, slides, spec, order=("nsclc", "rcc")):
 
 def slide(patient, label="LUAD", task="nsclc", number=0):
     return Slide(slide_id=f"{patient}-{task}-{label}-{number}", patient=patient, task=task, label=label, path="unread")
+
+
+def children_of(daemon):
+    return [int(pid) for pid in Path(f"/proc/{daemon.pid}/task/{daemon.pid}/children").read_text().split()]
+
+
+def child_named(daemon, name):
+    return next(pid for pid in children_of(daemon) if f"daemon.{name}" in Path(f"/proc/{pid}/cmdline").read_text())
+
+
+def site_cohort(cohort, folder, site):
+    folder.mkdir()
+    (folder / "features").symlink_to(cohort / "features")
+    write_csv(folder / "labels.csv", [row for row in read_csv(cohort / "labels.csv") if row["site"] == site])
+    return folder

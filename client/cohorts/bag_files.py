@@ -45,7 +45,7 @@ def read_bag(path: Path, declared: str | None = None) -> tuple[Bag, FeatureSpec]
             )
     bag = Bag(_scaled(regions, path), None if patches is None else _scaled(patches, path))
     shape = {"width": regions.shape[1], "patches": 0 if patches is None else patches.shape[1]}
-    return bag, FeatureSpec(**{**dict(origin or Origin(encoder=declared)), **shape})
+    return bag, FeatureSpec(**{**dict(origin or Origin.declared(declared)), **shape})
 
 
 def _read_hdf5(path: Path) -> tuple[Array, Array | None, Origin | None]:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from fedslide.client.extraction.recipe import Recipe
 from fedslide.client.extraction.runtimes import choose_runtime
 from fedslide.client.slides.levels import Pixels
 from fedslide.common.devices import usable_cores
+from fedslide.common.encoders.recipe import Recipe
 
 CPU_IMAGES, GPU_IMAGES = 8, 136
 MAX_CPU_LANES = 8

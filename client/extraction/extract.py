@@ -7,10 +7,9 @@ from pathlib import Path
 
 from fedslide.client.cohorts.slide import Slide
 from fedslide.client.extraction.bag_folder import BagFolder, Outcome, Source
-from fedslide.client.extraction.recipe import Recipe
 from fedslide.client.listing import SLIDE_SUFFIXES, Paths, is_bag, one_file_each
+from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import DEFAULT_ENCODER
-from fedslide.common.errors import refuse
 from fedslide.common.files import cache_folder, write_file, write_table
 from fedslide.common.pages import render_page
 from fedslide.common.tilings import check_mpp
@@ -93,7 +92,4 @@ def with_bags(
         for slide, (outcome, bag) in zip(slides, found, strict=True)
         if outcome.status == "ok"
     ]
-    left_out = [outcome for outcome, _ in found if outcome.status != "ok"]
-    if not kept:
-        refuse([outcome.reason for outcome in left_out])
-    return kept, left_out
+    return kept, [outcome for outcome, _ in found if outcome.status != "ok"]

@@ -9,12 +9,12 @@ import numpy as np
 
 from fedslide.client.extraction.bag_folder import BagFolder, Outcome, Source
 from fedslide.client.extraction.encoding import Encoded
-from fedslide.client.extraction.recipe import Recipe
 from fedslide.client.slides.layout import Layout, Region, lay_out
 from fedslide.client.slides.levels import Pixels, UnreadableError
 from fedslide.client.slides.macenko import Macenko
 from fedslide.client.slides.picture import draw_picture
 from fedslide.client.slides.scan import Scan
+from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.errors import InputError
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.files import write_file

@@ -14,9 +14,9 @@ from torch import Tensor
 from fedslide.client.extraction.bag_folder import BagFolder, Outcome, Source
 from fedslide.client.extraction.encoding import Encoded, Lanes
 from fedslide.client.extraction.job import Job
-from fedslide.client.extraction.recipe import Recipe
 from fedslide.client.slides.layout import Region
 from fedslide.common.devices import usable_cores
+from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.progress import progress, say
 
 A = TypeVar("A")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedslide.client.extraction.recipe import Recipe
 from fedslide.common.encoders.loading import load_image_model
+from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.files import cache_folder, written_aside
 from fedslide.common.progress import say
 

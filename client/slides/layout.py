@@ -73,7 +73,7 @@ def lay_out(scan: Scan, tiling: Tiling) -> Layout:
 
 
 def _choose(grid: list[Region], masks: Masks, region_area: float, smallest_biopsy: float) -> set[int]:
-    """Regions that are a quarter tissue and not mostly ink, and then the best regions of each piece that those would miss.
+    """Regions that are a quarter tissue and not mostly ink, then the best regions of each piece that those miss.
 
     A needle core can be far thinner than a region.
     """

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from fedslide.client.training.sampling import regions_per_bag, schedule
 from fedslide.client.training.step import Material, SiteStep
+from fedslide.common.hit import threads_for
 from fedslide.common.methods.protocol import Method
 from fedslide.common.settings import Settings
 
 MAX_GRADIENT_NORM = 5.0
+# Adam's usual 1e-8 turns the rounding noise of a near-zero gradient into a full step.
+EPSILON = 1e-6
 
 
 def learning_rate(round_number: int, settings: Settings) -> float:
@@ -28,12 +31,13 @@ def train_round(material: Material, method: Method, weights: Tensor, round_numbe
     learner.load_vector(vector)
     parameters = list(learner.parameters())
     rate = learning_rate(round_number, settings)
-    optimiser = torch.optim.AdamW([vector], rate, weight_decay=settings.weight_decay, fused=True)
+    optimiser = torch.optim.AdamW([vector], rate, weight_decay=settings.weight_decay, eps=EPSILON, fused=True)
     regions = regions_per_bag(material.typical_regions, settings)
-    for chosen in schedule(len(material.slides), material.brief.sites, settings, rng):
-        loss = method.loss(SiteStep(material, chosen, regions, rng, generator))
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        gradient = torch.cat([part.flatten() for part in gradients])
-        vector.grad = gradient.mul_((MAX_GRADIENT_NORM / gradient.norm()).clamp_max(1))
-        optimiser.step()
+    with threads_for(material.brief.architecture):
+        for chosen in schedule(len(material.slides), material.brief.sites, settings, rng):
+            loss = method.loss(SiteStep(material, chosen, regions, rng, generator))
+            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            gradient = torch.cat([part.flatten() for part in gradients])
+            vector.grad = gradient.mul_((MAX_GRADIENT_NORM / gradient.norm()).clamp_max(1))
+            optimiser.step()
     return vector.cpu() - weights

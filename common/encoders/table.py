@@ -39,6 +39,10 @@ class Encoder:
         return self.family == "titan"
 
     @property
+    def needs_timm(self) -> bool:
+        return self.family in ("titan", "h-optimus", "uni2", "virchow2")
+
+    @property
     def files(self) -> tuple[str, ...]:
         return "config.json", *self.weights
 

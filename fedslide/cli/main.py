@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from fedslide.cli import research, slides
+from fedslide.cli import coordinator, research, site, slides
 from fedslide.common.errors import InputError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app.command()(research.demo)
 app.command()(slides.extract)
 app.command()(research.simulate)
 app.command()(slides.predict)
+app.add_typer(coordinator.app, name="coordinator")
+app.add_typer(site.app, name="site")
 
 
 @app.callback()

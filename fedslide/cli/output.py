@@ -13,3 +13,9 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numbe
             for index, (cell, width) in enumerate(zip(line, widths, strict=True))
         )
         print("  ".join(cells).rstrip())
+
+
+def print_section(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        print()
+        print_table(headings, rows)

@@ -44,7 +44,7 @@ def extract(
 
 
 def predict(
-    model: Annotated[Path, typer.Argument(help="A model's .safetensors file.")],
+    model: Annotated[Path, typer.Argument(help="A model's .safetensors file, or a site's folder.")],
     inputs: Annotated[list[Path], typer.Argument(metavar="SLIDE_OR_FEATURES_OR_FOLDER...")],
     out: Out,
     task: Annotated[str | None, typer.Option(metavar="NAME", help="Answer among this task's classes only.")] = None,

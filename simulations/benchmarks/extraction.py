@@ -23,11 +23,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedslide.client.extraction.bag_folder import BagFolder, Source
 from fedslide.client.extraction.pipeline import Pipeline
-from fedslide.client.extraction.recipe import Recipe
 from fedslide.client.slides.layout import lay_out
 from fedslide.client.slides.scan import Scan
 from fedslide.common.devices import choose_device, usable_cores
 from fedslide.common.encoders.loading import load_image_model
+from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.tilings import TILINGS
 from fedslide.simulations.synthetic_slides import Look, Stain, draw_texture, tissue_painter, write_slide
 
@@ -67,7 +67,7 @@ class Patches(Dataset[torch.Tensor]):
         assert self.recipe is not None
         mean, spread = torch.tensor(self.recipe.encoder.normalisation)[:, :, None, None]
         image = torch.from_numpy(np.array(self.read(index).resize((224, 224), Image.Resampling.BILINEAR)))
-        return (image.permute(2, 0, 1).contiguous() / 255 - mean) / spread
+        return image.permute(2, 0, 1).contiguous().div(255).sub(mean).div(spread)
 
 
 def rate(work: Callable[[], int], clock: Callable[[], float] = time.perf_counter) -> float:

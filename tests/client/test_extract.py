@@ -17,9 +17,9 @@ from fedslide import InputError
 from fedslide.client.cohorts.bag_files import read_bag
 from fedslide.client.extraction.job import Job
 from fedslide.client.extraction.pipeline import overlapped
-from fedslide.client.extraction.recipe import Recipe
 from fedslide.client.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, one_file_each, parts_of
 from fedslide.common.encoders.loading import load_image_model
+from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.feature_spec import Origin
 from fedslide.simulations.synthetic_slides import Look, Stain, draw_texture
 from helpers import read_csv, run_command, write_csv

@@ -6,6 +6,7 @@ import torch
 from fedslide.client.ledger import Batch, Ledger, Profile, Seal
 from fedslide.client.policy import AuditEntry, Gate, Outgoing, PolicyError, cell_of
 from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.joining import Catalogue
 from fedslide.common.messages import Reply, Update
 from fedslide.common.store import Store
 from helpers import KIDNEY, LUNG, slide
@@ -28,7 +29,7 @@ def patients(ledger, prefix, number, label="LUAD", task="nsclc", validation=Fals
 
 def offer(ledger, slides):
     ledger.add(slides[0].task, slides, SPEC)
-    ledger.form_batches([LUNG, KIDNEY])
+    ledger.form_batches(Catalogue(tasks=(LUNG, KIDNEY)))
     return [batch.offer().patients for batch in ledger.open_batches()]
 
 

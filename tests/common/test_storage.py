@@ -23,14 +23,14 @@ def test_a_store_reopens_and_is_private(tmp_path):
 def test_numbered_records_come_back_in_order():
     store = Store()
     for number in range(12):
-        store.append(Member(name="m", node_id=number))
-    assert [member.node_id for member in store.all(Member)] == list(range(12))
+        store.append(Member(name="m", public_key=str(number)))
+    assert [int(member.public_key) for member in store.all(Member)] == list(range(12))
 
 
 def test_a_failed_transaction_writes_nothing():
     store = Store()
     with pytest.raises(ZeroDivisionError), store.transaction():
-        store.append(Member(name="m", node_id=1))
+        store.append(Member(name="m", public_key=""))
         raise ZeroDivisionError
     assert store.all(Member) == []
 

@@ -14,7 +14,7 @@ from fedslide.client.training.buffer import Shelf
 from fedslide.common.flower_private import from_wire
 from fedslide.common.inference import Scorer, embed
 from fedslide.common.statistics import sketch
-from fedslide.server.link import SiteError
+from fedslide.server.link import SitesLostError
 from fedslide.server.stage import References
 from fedslide.simulations.synthetic import Shape, generate_cohort
 from helpers import CPU, KIDNEY, LUNG, QUICK, load_cohort, new_federation, teach
@@ -112,7 +112,7 @@ def test_an_exceptions_text_stays_at_the_site(own_cohort, caplog):
     shutil.rmtree(own_cohort / "features")
     federation = new_federation("statistics")
     _, replies = listen(federation)
-    with pytest.raises(SiteError, match="North"):
+    with pytest.raises(SitesLostError, match="North"):
         teach(federation, slides, spec)
     assert str(own_cohort) in caplog.text
     assert b"synthetic" not in b"".join(replies)

@@ -42,12 +42,12 @@ class Recipe:
         """
         if origin.tiling is None:
             raise InputError(
-                f"The model's features came from another tool ({origin.encoder or 'undeclared'}), so fedslide cannot "
+                f"These features come from another tool ({origin.encoder or 'undeclared'}), so fedslide cannot "
                 "make them from slides. Extract the slides with that tool, and give its files instead."
             )
         if encoder is None:
             if origin.encoder == LOCAL:
-                raise InputError("The model's encoder was a local folder. Give that folder with --encoder.")
+                raise InputError("The encoder is a local folder. Give that folder with --encoder.")
             if look_up(ENCODERS, origin.encoder or "", "encoder").runs_remote_code:
                 raise InputError(
                     f"The encoder {origin.encoder} runs code from its makers. Allow it with --encoder {origin.encoder}."
@@ -57,7 +57,7 @@ class Recipe:
         )
         if fault := recipe.origin.mismatch(origin):
             raise InputError(
-                f"This encoder would give features with {fault}. Use the same weights as the model's slides had."
+                f"This encoder would give features with {fault}. Use the same weights as the other slides had."
             )
         return recipe
 
@@ -69,17 +69,24 @@ class Recipe:
     def folder(self) -> Path:
         return fetch(self.encoder.repository, self.encoder.files)
 
+    @property
+    def plan(self) -> Origin:
+        """The origin, as far as it is known without the weights."""
+        stain = "macenko" if self.macenko else "none"
+        return Origin(
+            encoder=self.encoder.name,
+            input_size=self.input_size,
+            mpp=self.tiling.mpp,
+            tiling=self.tiling_name,
+            stain=stain,
+        )
+
     @cached_property
     def origin(self) -> Origin:
         # A local folder's name says nothing of its shape and preparation, so they are hashed too.
         described = ("config.json", "preprocessor_config.json") if self.encoder.name == LOCAL else ()
-        return Origin(
-            encoder=self.encoder.name,
-            weights_hash=content_hash([self.folder / name for name in (*self.encoder.weights, *described)]),
-            input_size=self.input_size,
-            mpp=self.tiling.mpp,
-            tiling=self.tiling_name,
-            stain="macenko" if self.macenko else "none",
+        return self.plan.replace(
+            weights_hash=content_hash([self.folder / name for name in (*self.encoder.weights, *described)])
         )
 
     @property

@@ -1,0 +1,1 @@
+"""A site on a network: its folder, its cohorts, its processes and their diagnosis."""

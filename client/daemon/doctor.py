@@ -1,0 +1,53 @@
+"""`site doctor`: each thing that can stop a site, checked apart."""
+
+import shutil
+from importlib.util import find_spec
+from typing import Literal, NamedTuple
+
+from fedslide.client.daemon.contact import CHECKS, ContactError, greet
+from fedslide.client.daemon.folder import SiteFolder
+from fedslide.common.errors import InputError
+
+LEAST_FREE_BYTES = 1 << 30
+
+
+class Finding(NamedTuple):
+    check: str
+    state: Literal["ok", "FAILED", "not checked"]
+    text: str = ""
+
+
+def diagnose(site: SiteFolder) -> list[Finding]:
+    return [*_check_contact(site), _check_encoder(site), _check_disk(site)]
+
+
+def _check_contact(site: SiteFolder) -> list[Finding]:
+    try:
+        greet(site)
+    except ContactError as error:
+        index = CHECKS.index(error.check)
+        return [
+            *(Finding(check, "ok") for check in CHECKS[:index]),
+            Finding(error.check, "FAILED", str(error)),
+            *(Finding(check, "not checked") for check in CHECKS[index + 1 :]),
+        ]
+    return [Finding(check, "ok") for check in CHECKS]
+
+
+def _check_encoder(site: SiteFolder) -> Finding:
+    if site.expected.tiling is None:
+        return Finding("encoder", "ok", f"None is needed: the bags come from {site.expected.encoder}.")
+    try:
+        encoder = site.recipe().encoder
+    except InputError as error:
+        return Finding("encoder", "FAILED", f"Missing encoder: {error}")
+    if encoder.needs_timm and not find_spec("timm"):
+        return Finding("encoder", "FAILED", f"Missing encoder: {encoder.name} needs fedslide's timm extra. Install it.")
+    return Finding("encoder", "ok", f"{encoder.name} ({encoder.licence})")
+
+
+def _check_disk(site: SiteFolder) -> Finding:
+    free = shutil.disk_usage(site.path).free
+    if free < LEAST_FREE_BYTES:
+        return Finding("disk", "FAILED", f"Full disk: {free >> 20} MB are free under {site.path}. Free at least 1 GB.")
+    return Finding("disk", "ok", f"{free >> 30} GB free")

@@ -1,0 +1,79 @@
+"""A site's folder: making it, and finding things in it."""
+
+import ssl
+from pathlib import Path
+
+from fedslide.client.ledger import Ledger, Profile
+from fedslide.common.encoders.recipe import Recipe
+from fedslide.common.encoders.table import LOCAL, find_encoder
+from fedslide.common.errors import InputError
+from fedslide.common.feature_spec import Origin
+from fedslide.common.files import write_file
+from fedslide.common.identity import new_key, public_key_of
+from fedslide.common.joining import Invitation, JoinRequest, fingerprint
+from fedslide.common.records import Record
+from fedslide.common.state_folder import PRIVATE, new_folder, open_store, state_file
+from fedslide.common.store import Store
+
+SIDE = "site"
+KEY, AUTHORITY, REQUEST, BAGS = "key", "authority.pem", "request.toml", "bags"
+
+
+class Consent(Record):
+    """The encoder that the operator has named. A coordinator's word is never enough for a folder or remote code."""
+
+    encoder: str | None
+
+
+class Trouble(Record):
+    """The newest problem of one of the daemon's processes, for `status`."""
+
+    text: str
+
+
+class SiteFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.store = path.absolute(), open_store(path, SIDE)
+        self.ledger = Ledger(self.store)
+        self.invitation = self.store.require(Invitation)
+
+    @property
+    def encoder(self) -> str | None:
+        return self.store.require(Consent).encoder
+
+    @property
+    def expected(self) -> Origin:
+        """What this site's features must match."""
+        return self.ledger.spec() or self.invitation.features
+
+    def recipe(self) -> Recipe:
+        return Recipe.matching(self.expected, self.encoder)
+
+
+def create(
+    folder: Path, invitation_file: Path, name: str, min_patients: int = 5, encoder: str | None = None
+) -> JoinRequest:
+    invitation = Invitation.from_toml(invitation_file)
+    try:
+        ssl.create_default_context(cadata=invitation.authority or "none")
+    except (ssl.SSLError, ValueError, TypeError):
+        raise InputError(f"{invitation_file}: authority is not a whole certificate. Ask for the file again.") from None
+    key = new_key()
+    values = {"name": name, "federation": fingerprint(invitation.authority), "public_key": public_key_of(key)}
+    request = JoinRequest.from_user(values, "--name")
+    profile = Profile.from_user(
+        {"name": request.name, "seed": invitation.seed, "min_patients": min_patients}, "--min-patients"
+    )
+    if encoder is not None:
+        found = find_encoder(encoder)
+        if found.name != invitation.features.encoder:
+            raise InputError(f"This federation's features come from {invitation.features.encoder}, not {found.name}.")
+        encoder = found.repository if found.name == LOCAL else found.name
+    with new_folder(folder):
+        for file, content in ((KEY, key), (AUTHORITY, invitation.authority), (REQUEST, request.to_toml())):
+            write_file(folder / file, content, PRIVATE)
+        store = Store(state_file(folder, SIDE))
+        with store.transaction():
+            for record in (profile, invitation, Consent(encoder=encoder)):
+                store.put(record)
+    return request

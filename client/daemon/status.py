@@ -1,0 +1,83 @@
+"""What a hospital engineer wants to know."""
+
+import time
+from collections.abc import Iterator
+
+from fedslide.client.daemon.extractor import Intake
+from fedslide.client.daemon.folder import BAGS, SiteFolder, Trouble
+from fedslide.client.ledger import Batch, Progress, Seal
+from fedslide.common.records import Record
+from fedslide.common.supervisor import daemon_is_running
+
+HEARD_RECENTLY = 60
+
+
+class BatchStatus(Record):
+    number: int
+    task: str
+    patients: dict[str, int]
+    state: str
+
+
+class WaitingStatus(Record):
+    task: str
+    label: str
+    slides: int
+    reason: str
+
+
+class Status(Record):
+    name: str
+    running: bool
+    connected: bool
+    coordinator: str
+    release: int
+    stage: int | None
+    round: int | None
+    batches: tuple[BatchStatus, ...]
+    waiting: tuple[WaitingStatus, ...]
+    problems: tuple[str, ...]
+
+
+def read_status(site: SiteFolder) -> Status:
+    store, running = site.store, daemon_is_running(site.path)
+    progress = site.ledger.progress()
+    in_stage = progress.stage > progress.release
+    waiting = [WaitingStatus(**entry._asdict()) for entry in site.ledger.withheld()]
+    intakes = store.all(Intake)
+    waiting += [
+        WaitingStatus(task=intake.task, label="", slides=len(intake.slides), reason=_extraction(site, running))
+        for intake in intakes
+        if not intake.done
+    ]
+    heard = time.time() - progress.heard < HEARD_RECENTLY or in_stage
+    return Status(
+        name=site.ledger.profile.name,
+        running=running,
+        connected=running and heard and not store.has(Trouble, "contact"),
+        coordinator=site.invitation.address,
+        release=progress.release,
+        stage=progress.stage if in_stage else None,
+        round=progress.round if in_stage else None,
+        batches=tuple(_batches(site, progress)),
+        waiting=tuple(waiting),
+        problems=(*(trouble.text for trouble in store.all(Trouble)), *(why for i in intakes for why in i.left_out)),
+    )
+
+
+def _extraction(site: SiteFolder, running: bool) -> str:
+    if not running:
+        return "to be extracted once the daemon runs"
+    return f"being extracted; the site has made {sum(1 for _ in (site.path / BAGS).glob('*/*.h5'))} bags so far"
+
+
+def _batches(site: SiteFolder, progress: Progress) -> Iterator[BatchStatus]:
+    expected = site.ledger.catalogue().spec
+    for batch in site.store.all(Batch):
+        if seal := site.store.get(Seal, batch.number):
+            state = f"in release {seal.release}"
+        elif expected and (fault := batch.spec.mismatch(expected)):
+            state = f"refused: its features have {fault}"
+        else:
+            state = f"in stage {progress.stage}" if batch.number in progress.batches else "waiting for a stage"
+        yield BatchStatus(number=batch.number, task=batch.task, patients=batch.offer().patients, state=state)

@@ -1,0 +1,142 @@
+"""Keeping a daemon's processes running, and stopping them all together."""
+
+import ctypes
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import NoReturn
+
+from filelock import FileLock, Timeout
+
+from fedslide.common.errors import InputError
+
+log = logging.getLogger(__name__)
+GRACE_SECONDS = 5
+LONGEST_PAUSE = 30
+PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class Child:
+    name: str
+    module: str
+    arguments: Sequence[object]
+    takes_down: Sequence[str] = ()
+    """Children whose state is worthless once this one has ended."""
+    talks_outwards: bool = False
+    process: subprocess.Popen[bytes] | None = field(default=None, init=False)
+    started: float = field(default=0, init=False)
+    not_before: float = field(default=0, init=False)
+    pause: float = field(default=0.25, init=False)
+
+
+def supervise(folder: Path, children: Sequence[Child]) -> None:
+    """Run the children until SIGTERM or SIGINT, and start again any that ends."""
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    # Idle threads must sleep, not spin, because the children share the cores.
+    shared = {
+        "OMP_WAIT_POLICY": "PASSIVE",
+        **os.environ,
+        "FLWR_HOME": str(folder / "flower"),
+        "FLWR_LOG_LEVEL": "ERROR",
+    }
+    try:
+        while not stopping.is_set():
+            for child in children:
+                if child.process is None and time.monotonic() >= child.not_before:
+                    _start(child, shared)
+                elif child.process and (status := child.process.poll()) is not None:
+                    _ended(child, status)
+                    _stop([other for other in children if other.name in child.takes_down])
+            stopping.wait(0.1)
+    finally:
+        _stop(children)
+
+
+def _start(child: Child, environment: dict[str, str]) -> None:
+    if not child.talks_outwards:  # A proxy must never see the traffic between a daemon's own processes.
+        unproxied = ",".join(filter(None, [environment.get("no_proxy") or environment.get("NO_PROXY"), "127.0.0.1"]))
+        environment = environment | {"no_proxy": unproxied, "NO_PROXY": unproxied}
+    # -P keeps the working directory off the import path, so that only installed code runs.
+    command = [sys.executable, "-P", "-m", child.module, *map(str, child.arguments)]
+    child.process = subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=_end_with_parent)
+    child.started = time.monotonic()
+
+
+def _end_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _ended(child: Child, status: int) -> None:
+    steady = status == 0 or time.monotonic() - child.started > 2 * LONGEST_PAUSE
+    child.pause = 0.25 if steady else min(2 * child.pause, LONGEST_PAUSE)
+    child.process, child.not_before = None, time.monotonic() + child.pause
+    if status:
+        log.warning("The %s ended with status %d, and starts again in %.1f s.", child.name, status, child.pause)
+
+
+def _stop(children: Sequence[Child]) -> None:
+    running = [child.process for child in children if child.process]
+    for process in running:
+        process.terminate()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for process in running:
+        try:
+            process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+    for child in children:
+        child.process = None
+
+
+@contextmanager
+def only_daemon(folder: Path) -> Iterator[None]:
+    os.umask(0o077)
+    try:
+        # A status command holds the lock for an instant.
+        held = FileLock(folder / "daemon.lock", mode=0o600).acquire(timeout=1)
+    except Timeout:
+        raise InputError(f"A daemon is already running on {folder}. Stop it first.") from None
+    with held:
+        yield
+
+
+def daemon_is_running(folder: Path) -> bool:
+    try:
+        with FileLock(folder / "daemon.lock", mode=0o600).acquire(timeout=0.05):
+            return False
+    except Timeout:
+        return True
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.getLogger("fedslide").addHandler(handler)
+    logging.getLogger("fedslide").setLevel(logging.INFO)
+
+
+def become(script: str, *arguments: object) -> NoReturn:
+    """Run one of Flower's commands in this process, wherever pip has put its script."""
+    logging.disable(logging.INFO)
+    sys.argv = [script, *map(str, arguments)]
+    sys.exit(entry_points(group="console_scripts")[script].load()())

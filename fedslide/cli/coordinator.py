@@ -1,0 +1,152 @@
+"""The consortium lead's commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedslide.cli.options import Changes, Encoder, FeaturesFrom, InputSize, Json, Macenko, Seed, Tiling, parse_changes
+from fedslide.cli.output import print_section
+from fedslide.common.errors import InputError
+
+app = typer.Typer(help="Run a federation.", no_args_is_help=True, rich_markup_mode=None)
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The coordinator's folder.")]
+Gather = Annotated[
+    float | None, typer.Option("--gather", metavar="SECONDS", help="How long a batch waits for others. At first 20.")
+]
+Patience = Annotated[
+    float | None,
+    typer.Option("--patience", metavar="SECONDS", help="How long a stage waits for a lost site. At first 600."),
+]
+
+
+def _timing(gather: float | None, patience: float | None) -> dict[str, object]:
+    given = {"gather_seconds": gather, "patience_seconds": patience}
+    return {name: seconds for name, seconds in given.items() if seconds is not None}
+
+
+@app.command()
+def init(
+    folder: Folder,
+    address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the sites will reach this coordinator.")],
+    encoder: Encoder = None,
+    features_from: FeaturesFrom = None,
+    tiling: Tiling = "regions",
+    macenko: Macenko = False,
+    input_size: InputSize = None,
+    method: Annotated[str, typer.Option(metavar="NAME", help="fedslide, adafgrad or statistics.")] = "fedslide",
+    changes: Changes = None,
+    seed: Seed = 0,
+    gather: Gather = None,
+    patience: Patience = None,
+    certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="The institution's own certificate.")] = None,
+    key: Annotated[Path | None, typer.Option(metavar="FILE", help="That certificate's key.")] = None,
+    authority: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The certificate that it descends from.")
+    ] = None,
+) -> None:
+    """Make a coordinator's folder, its certificates and its invitation."""
+    from fedslide.common.joining import fingerprint
+    from fedslide.server.daemon.folder import INVITATION, choose_origin, create
+
+    own = (authority, certificate, key) if authority and certificate and key else None
+    if own is None and (authority or certificate or key):
+        raise InputError("Give --certificate, --key and --authority together, or none of them.")
+    origin = choose_origin(encoder, features_from, tiling, macenko, input_size)
+    settings, timing = parse_changes(changes), _timing(gather, patience)
+    invitation = create(
+        folder, address, origin, method=method, changes=settings, seed=seed, timing=timing, own_certificates=own
+    )
+    print(f"Send {folder / INVITATION} to each hospital. Its fingerprint is {fingerprint(invitation.authority)}.")
+
+
+@app.command()
+def admit(folder: Folder, request: Annotated[Path, typer.Argument(help="A site's request.toml.")]) -> None:
+    """Let a site in."""
+    from fedslide.common.joining import fingerprint
+    from fedslide.server.daemon.folder import admit
+
+    member = admit(folder, request)
+    print(f"Admitted {member.name}. Its key's fingerprint is {fingerprint(member.public_key)}.")
+
+
+@app.command()
+def add_task(folder: Folder, task: Annotated[str, typer.Argument(metavar="NAME_OR_TOML")]) -> None:
+    """Add a task, or give one more classes."""
+    from fedslide.server.daemon.folder import add_task
+
+    added = add_task(folder, task)
+    print(f"The task {added.name} has the classes {', '.join(added.classes)}.")
+
+
+@app.command()
+def run(
+    folder: Folder,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where to bind, if not the address's port.")
+    ] = None,
+    gather: Gather = None,
+    patience: Patience = None,
+) -> None:
+    """Serve the federation until stopped."""
+    from fedslide.common.supervisor import start_logging
+    from fedslide.server.daemon.run import run
+
+    start_logging()
+    run(folder, listen, _timing(gather, patience))
+
+
+@app.command()
+def status(folder: Folder, json: Json = False) -> None:
+    """Show who is connected, what is running or waiting, and each release's scores."""
+    from fedslide.server.daemon.status import read_status
+
+    found = read_status(folder)
+    if json:
+        print(found.model_dump_json(indent=1))
+        return
+    state = "running" if found.running else "not running"
+    print(f"Coordinator at {found.address}: {state}. Newest release: {found.release or 'none'}.")
+    print(f"Tasks: {', '.join(found.tasks) or 'none yet; add one with add-task'}.")
+    if stage := found.stage:
+        awaited = f" Waiting for {', '.join(stage.awaited)}." if stage.awaited else ""
+        print(
+            f"Stage {stage.number}, {stage.round} of {stage.rounds} rounds done: {', '.join(stage.batches)}.{awaited}"
+        )
+    states = [
+        (s.name, "revoked" if s.revoked else "connected" if s.connected else "not connected", s.key)
+        for s in found.sites
+    ]
+    print_section(("Site", "State", "Key"), states)
+    print_section(("Waiting", "Task", "Why"), [(entry.site, entry.task, entry.reason) for entry in found.waiting])
+    scores = [
+        (
+            release.number,
+            task,
+            score if isinstance(score, str) else f"{score.accuracy:.1%} of {score.patients} patients",
+        )
+        for release in found.releases
+        for task, score in release.scores.items()
+    ]
+    print_section(("Release", "Task", "Validation accuracy"), scores)
+
+
+@app.command()
+def export(
+    folder: Folder,
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The file to write.")],
+    release: Annotated[int | None, typer.Option(metavar="N", help="By default the newest.")] = None,
+) -> None:
+    """Write a release as one model file."""
+    from fedslide.server.daemon.folder import export
+
+    print(f"Wrote release {export(folder, out, release)} to {out}.")
+
+
+@app.command()
+def revoke(folder: Folder, site: str) -> None:
+    """Shut a site out. What it has already taught stays in the model."""
+    from fedslide.server.daemon.folder import revoke
+
+    revoke(folder, site)
+    print(f"Revoked {site}.")

@@ -1,0 +1,110 @@
+"""The hospital engineer's commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedslide.cli.options import Device, FeaturesFrom, Json
+from fedslide.cli.output import print_section, print_table
+
+app = typer.Typer(help="Take part in a federation.", no_args_is_help=True, rich_markup_mode=None)
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The site's folder.")]
+
+
+@app.command()
+def init(
+    folder: Folder,
+    invitation: Annotated[Path, typer.Option(metavar="FILE", help="The coordinator's invitation.toml.")],
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="What the federation will call this site.")],
+    min_patients: Annotated[int, typer.Option(metavar="N", help="The fewest patients in any sum that leaves.")] = 5,
+    encoder: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Needed only if the federation's encoder is titan or a folder.")
+    ] = None,
+) -> None:
+    """Make a site's folder, its key and its request to join."""
+    from fedslide.client.daemon.folder import REQUEST, create
+    from fedslide.common.joining import fingerprint
+
+    request = create(folder, invitation, name, min_patients, encoder)
+    print(f"The invitation's fingerprint is {request.federation}.")
+    print(
+        f"Send {folder / REQUEST} to the consortium lead. This site's fingerprint is {fingerprint(request.public_key)}."
+    )
+
+
+@app.command()
+def add(
+    folder: Folder,
+    task: str,
+    data: Annotated[Path, typer.Option(metavar="COHORT", help="A folder with labels.csv and slides/ or features/.")],
+    features_from: FeaturesFrom = None,
+    one_slide_per_patient: Annotated[
+        bool, typer.Option("--one-slide-per-patient", help="For a table without patient_id.")
+    ] = False,
+    new_class: Annotated[
+        list[str] | None, typer.Option(metavar="LABEL", help="A class that the task has yet to gain.")
+    ] = None,
+) -> None:
+    """Check a cohort, and contribute it to a task."""
+    from fedslide.client.daemon.folder import SiteFolder
+
+    site = SiteFolder(folder)
+    from fedslide.client.daemon.intake import add_cohort
+
+    added = add_cohort(site, task, data, features_from, one_slide_per_patient, new_class or ())
+    then = " The daemon will extract them." if added.to_extract else ""
+    print(f"Added {added.slides} slides of {added.patients} patients to {added.task}.{then}")
+    if added.already_there:
+        print(f"{added.already_there} other slides are in a batch already.")
+    if added.repeat_patients:
+        print(f"{added.repeat_patients} of them will be set aside, because their patients are in a batch already.")
+    print_section(
+        ("Waiting", "Class", "Slides", "Why"), [entry for entry in site.ledger.withheld() if entry.task == added.task]
+    )
+
+
+@app.command()
+def run(folder: Folder, device: Device = "auto") -> None:
+    """Extract, train and receive releases until stopped."""
+    from fedslide.client.daemon.run import run
+    from fedslide.common.supervisor import start_logging
+
+    start_logging()
+    run(folder, device)
+
+
+@app.command()
+def status(folder: Folder, json: Json = False) -> None:
+    """Show this site's batches, what is waiting and why, and its newest release."""
+    from fedslide.client.daemon.folder import SiteFolder
+    from fedslide.client.daemon.status import read_status
+
+    found = read_status(SiteFolder(folder))
+    if json:
+        print(found.model_dump_json(indent=1))
+        return
+    state = (
+        "not running" if not found.running else f"{'' if found.connected else 'not '}connected to {found.coordinator}"
+    )
+    print(f"Site {found.name}: {state}. Newest release: {found.release or 'none'}.")
+    if found.stage:
+        print(f"Stage {found.stage}, round {found.round}.")
+    batches = [
+        (b.number, b.task, ", ".join(f"{n} {label}" for label, n in b.patients.items()), b.state) for b in found.batches
+    ]
+    print_section(("Batch", "Task", "Training patients", "State"), batches)
+    print_section(("Waiting", "Class", "Slides", "Why"), [(w.task, w.label, w.slides, w.reason) for w in found.waiting])
+    print_section(("Problems",), [(problem,) for problem in found.problems])
+
+
+@app.command()
+def doctor(folder: Folder) -> None:
+    """Check the connection, the encoder and the disk, and say what to put right."""
+    from fedslide.client.daemon.doctor import diagnose
+    from fedslide.client.daemon.folder import SiteFolder
+
+    findings = diagnose(SiteFolder(folder))
+    print_table(("Check", "State", ""), findings)
+    if any(finding.state == "FAILED" for finding in findings):
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""The coordinator on a network: its folder, its certificates, its gateway and its processes."""

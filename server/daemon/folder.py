@@ -1,0 +1,145 @@
+"""What a consortium lead does to a coordinator's folder. All of it works whether or not the daemon runs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedslide.common.encoders.recipe import Recipe
+from fedslide.common.encoders.table import DEFAULT_ENCODER, LOCAL, text_side
+from fedslide.common.errors import InputError, look_up, refuse
+from fedslide.common.feature_spec import Origin
+from fedslide.common.files import make_folder, write_file
+from fedslide.common.identity import canonical
+from fedslide.common.joining import Invitation, JoinRequest, fingerprint, split_address
+from fedslide.common.state_folder import PRIVATE, new_folder, open_store, state_file
+from fedslide.common.store import Store
+from fedslide.common.tasks.task import ClassName, Task, load_task, plain
+from fedslide.server.daemon.certificates import make_certificates, read_certificates
+from fedslide.server.state import Federation, Member, ReleaseNote, Stage, Timing
+
+SIDE = "coordinator"
+CERTIFICATE, KEY, INVITATION = "certificate.pem", "key.pem", "invitation.toml"
+
+
+def choose_origin(
+    encoder: str | None, features_from: str | None, tiling: str, macenko: bool, input_size: int | None
+) -> Origin:
+    if features_from is None:
+        recipe = Recipe.choose(encoder or DEFAULT_ENCODER, tiling, macenko, input_size)
+        # The coordinator needs no image encoder's weights. The first batch fixes their hash.
+        return recipe.origin if recipe.encoder.name == LOCAL else recipe.plan
+    if encoder or macenko or input_size or tiling != "regions":
+        raise InputError("--features-from is for bags that another tool made. Give either it or the encoder's options.")
+    return Origin.declared(features_from)
+
+
+def create(
+    folder: Path,
+    address: str,
+    origin: Origin,
+    *,
+    method: str = "fedslide",
+    changes: Mapping[str, object] = {},
+    seed: int = 0,
+    timing: Mapping[str, object] = {},
+    own_certificates: tuple[Path, Path, Path] | None = None,
+) -> Invitation:
+    """`own_certificates` are the files of the authority, the certificate and its key."""
+    from fedslide.common.methods.table import METHODS
+
+    draft = Invitation.from_user({"address": address, "seed": seed, "authority": "", "features": origin}, "--address")
+    host = split_address(address).host
+    certificates = read_certificates(host, *own_certificates) if own_certificates else make_certificates(host)
+    invitation = draft.replace(authority=certificates.authority.decode())
+    federation = Federation(
+        method=method,
+        settings=look_up(METHODS, method, "method").defaults.changed(changes, "--set"),
+        seed=seed,
+        text_encoder=text_side(origin.encoder if origin.tiling else None, trusted=True),
+        origin=origin,
+    )
+    with new_folder(folder):
+        write_file(folder / CERTIFICATE, certificates.certificate, PRIVATE)
+        write_file(folder / KEY, certificates.key, PRIVATE)
+        write_file(folder / INVITATION, invitation.to_toml(), PRIVATE)
+        store = Store(state_file(folder, SIDE))
+        with store.transaction():
+            for record in (federation, invitation, Timing.from_user(timing, "The waiting times")):
+                store.put(record)
+    return invitation
+
+
+def admit(folder: Path, request_file: Path) -> Member:
+    store, request = open_store(folder, SIDE), JoinRequest.from_toml(request_file)
+    if request.federation != fingerprint(store.require(Invitation).authority):
+        raise InputError(
+            f"{request_file} answers another coordinator's invitation. Send the site {folder / INVITATION}."
+        )
+    try:
+        member = Member(name=request.name, public_key=canonical(request.public_key))
+    except ValueError as error:
+        raise InputError(f"{request_file}: public_key: {error}. Ask the site for the file again.") from None
+    with store.transaction():
+        contributors = {batch.site for stage in store.all(Stage) for batch in stage.batches}
+        for other in store.all(Member):
+            same_name, same_key = plain(other.name) == plain(member.name), other.public_key == member.public_key
+            if same_key and other.name != member.name:
+                raise InputError(f"The key in {request_file} is already {other.name}'s. Each site needs its own.")
+            # A new folder numbers its batches from 1 again, which would be taken for the old site's.
+            if same_name and not same_key and (not other.revoked or other.name in contributors):
+                raise InputError(
+                    f"The name {other.name} is taken by a site with another key. Ask for a request under a new name."
+                )
+            if same_name:
+                store.delete(Member, other.name)
+        store.put(member, member.name)
+    return member
+
+
+def revoke(folder: Path, site: str) -> None:
+    store = open_store(folder, SIDE)
+    members = {member.name: member for member in store.all(Member)}
+    if not members:
+        raise InputError(f"There is no site {site!r}: none has been admitted.")
+    store.put(look_up(members, site, "site").replace(revoked=True), site)
+
+
+def add_task(folder: Path, name_or_file: str) -> Task:
+    """Add a task, or give one more classes, spellings or prompts."""
+    store, task = open_store(folder, SIDE), load_task(name_or_file)
+    for other in store.all(Task):
+        if other.name == task.name:
+            missing = [label for label in other.classes if label not in task.classes]
+            refuse(
+                [
+                    f"{name_or_file} lacks {task.name}'s class {label}. A task can gain classes, not lose them."
+                    for label in missing
+                ]
+            )
+        elif shared := [name for name in (task.name, *task.spellings) if other.is_called(name)]:
+            raise InputError(f"{name_or_file}: {shared[0]!r} already names the task {other.name}. Choose another name.")
+    from fedslide.common.methods.table import METHODS
+    from fedslide.server.prototypes import prototype_buffer
+
+    federation = store.require(Federation)
+    # Made now, so that the daemon never needs the text encoder.
+    if METHODS[federation.method].uses_text:
+        classes = [ClassName(task.name, label) for label in task.classes]
+        prototype_buffer(store, federation.text_encoder, {task.name: task}, classes)
+    store.put(task, task.name)
+    return task
+
+
+def export(folder: Path, out: Path, release: int | None = None) -> int:
+    store = open_store(folder, SIDE)
+    newest = store.last(ReleaseNote)
+    if not newest:
+        raise InputError("There is no release yet. `fedslide coordinator status` says what the first one waits for.")
+    if release is not None and not 1 <= release <= newest:
+        raise InputError(f"There is no release {release}. Choose one from 1 to {newest}.")
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give a file's name, such as {out / 'model.safetensors'}.")
+    from fedslide.common.model import Model
+
+    make_folder(out.parent)
+    store.require(Model, release or newest).save(out)
+    return release or newest

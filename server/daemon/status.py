@@ -1,0 +1,85 @@
+"""What a consortium lead wants to know."""
+
+from pathlib import Path
+
+from fedslide.common.joining import Invitation, fingerprint
+from fedslide.common.records import Record
+from fedslide.common.state_folder import open_store
+from fedslide.common.supervisor import daemon_is_running
+from fedslide.common.tasks.task import Task
+from fedslide.server.state import Activity, Federation, Member, ReleaseNote, TaskScore, Waiting, open_stage
+
+TOO_FEW = "too few patients"
+
+
+class SiteStatus(Record):
+    name: str
+    connected: bool
+    revoked: bool
+    key: str
+
+
+class StageStatus(Record):
+    number: int
+    round: int
+    """Rounds finished."""
+    rounds: int
+    batches: tuple[str, ...]
+    awaited: tuple[str, ...]
+
+
+class ReleaseStatus(Record):
+    number: int
+    batches: tuple[str, ...]
+    scores: dict[str, TaskScore | str]
+
+
+class Status(Record):
+    running: bool
+    address: str
+    release: int
+    sites: tuple[SiteStatus, ...]
+    tasks: dict[str, tuple[str, ...]]
+    stage: StageStatus | None
+    waiting: tuple[Waiting, ...]
+    releases: tuple[ReleaseStatus, ...]
+
+
+def read_status(folder: Path) -> Status:
+    store, running = open_store(folder, "coordinator"), daemon_is_running(folder)
+    activity, stage = store.get(Activity) or Activity(), open_stage(store)
+    connected = activity.connected if running else ()
+    stage_status = None
+    if stage:
+        stage_status = StageStatus(
+            number=stage.number,
+            round=activity.round,
+            rounds=store.require(Federation).settings.rounds,
+            batches=tuple(f"{batch.name} ({batch.offer.task})" for batch in stage.batches),
+            awaited=activity.awaited if running else (),
+        )
+    return Status(
+        running=running,
+        address=store.require(Invitation).address,
+        release=store.last(ReleaseNote),
+        sites=tuple(
+            SiteStatus(
+                name=m.name,
+                connected=m.name in connected and not m.revoked,
+                revoked=m.revoked,
+                key=fingerprint(m.public_key),
+            )
+            for m in store.all(Member)
+        ),
+        tasks={task.name: tuple(task.classes) for task in store.all(Task)},
+        stage=stage_status,
+        waiting=activity.waiting,
+        releases=tuple(
+            ReleaseStatus(
+                number=note.number,
+                batches=tuple(str(batch.name) for batch in note.batches),
+                scores={task: score or TOO_FEW for task, score in note.scores.items()},
+            )
+            for note in store.all(ReleaseNote)
+        ),
+    )

@@ -1,0 +1,65 @@
+"""The process that runs the `ServerApp`, and keeps the SuperLink's list of keys in step with the admitted sites."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import httpx
+
+from fedslide.common.flower_private import Control, Runtime
+from fedslide.common.methods.table import METHODS
+from fedslide.common.state_folder import open_store
+from fedslide.common.store import Store
+from fedslide.common.supervisor import start_logging
+from fedslide.server.app import build_server_app
+from fedslide.server.daemon.folder import SIDE
+from fedslide.server.daemon.gateway import DOORBELL
+from fedslide.server.link import Connection
+from fedslide.server.state import Member
+
+BUNDLE = {"pyproject.toml": Path(__file__).with_name("flower_app.toml").read_bytes()}
+REFRESH_SECONDS = 0.5
+
+
+class Registry:
+    """The `Roster` of a real federation. A revoked key stays registered, and the gateway turns it away."""
+
+    def __init__(self, store: Store, control: Control) -> None:
+        self._store, self._control = store, control
+        self._connections: dict[str, Connection | None] = {}
+        self._refreshed = -REFRESH_SECONDS
+
+    def __call__(self) -> dict[str, Connection | None]:
+        if time.monotonic() - self._refreshed >= REFRESH_SECONDS:
+            nodes, self._connections = self._control.nodes(), {}
+            for member in self._store.all(Member):
+                node = nodes.get(member.public_key)
+                if not member.revoked:
+                    if node is None:
+                        self._control.register(member.public_key)
+                    self._connections[member.name] = (
+                        Connection(node.id, node.online_since) if node and node.online_since else None
+                    )
+            self._refreshed = time.monotonic()
+        return self._connections
+
+
+def main(folder: Path, link_port: int, secret_file: Path) -> None:
+    start_logging()
+    store, control = open_store(folder, SIDE), Control(link_port)
+    while True:
+        try:
+            control.start_run(BUNDLE)
+            break
+        except httpx.TransportError:  # The SuperLink is still starting.
+            time.sleep(0.2)
+    (folder / DOORBELL).touch()
+    app = build_server_app(store, METHODS, Registry(store, control))
+    Runtime(link_port, secret_file.read_bytes()).serve_run(
+        app, lambda: os.utime(folder / DOORBELL, ns=(time.time_ns(),) * 2)
+    )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

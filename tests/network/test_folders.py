@@ -1,0 +1,127 @@
+"""The commands that need no daemon."""
+
+import tomllib
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import fedslide
+from fedslide import InputError
+from fedslide.client.daemon import folder as site_folder
+from fedslide.client.daemon.folder import SiteFolder
+from fedslide.client.daemon.intake import add_cohort
+from fedslide.common.feature_spec import Origin
+from fedslide.common.joining import Catalogue
+from fedslide.common.supervisor import free_port
+from fedslide.server.daemon import folder as coordinator
+from fedslide.server.daemon.certificates import make_certificates
+from fedslide.server.daemon.status import read_status
+from helpers import LUNG, read_csv, write_csv
+
+TOY = Origin(encoder="toy")
+
+
+@pytest.fixture
+def lead(tmp_path):
+    coordinator.create(tmp_path / "lead", f"127.0.0.1:{free_port()}", TOY, method="statistics")
+    return tmp_path / "lead"
+
+
+def request(lead, name, folder=None):
+    site_folder.create(lead.parent / (folder or name), lead / "invitation.toml", name)
+    return lead.parent / (folder or name) / "request.toml"
+
+
+@pytest.fixture
+def site(lead):
+    return SiteFolder(request(lead, "North").parent)
+
+
+def test_init_never_overwrites_and_leaves_nothing_when_refused(lead, tmp_path):
+    with pytest.raises(InputError, match="not empty"):
+        coordinator.create(lead, "127.0.0.1:1", TOY)
+    with pytest.raises(InputError, match="HOST:PORT"):
+        coordinator.create(tmp_path / "new", "https://example", TOY)
+    with pytest.raises(InputError, match="site's name"):
+        request(lead, "a/b", "new")
+    assert not (tmp_path / "new").exists()
+    with pytest.raises(InputError, match="not a site's folder"):
+        SiteFolder(lead)
+
+
+def test_an_institutions_own_certificate(tmp_path):
+    files = tuple(tmp_path / name for name in ("authority", "certificate", "key"))
+    for path, content in zip(files, make_certificates("fed.example.org"), strict=True):
+        path.write_bytes(content)
+    with pytest.raises(InputError, match="would not accept"):
+        coordinator.create(tmp_path / "lead", "other.example.org:443", TOY, own_certificates=files)
+    invitation = coordinator.create(tmp_path / "lead", "fed.example.org:443", TOY, own_certificates=files)
+    assert invitation.authority == files[0].read_text()
+
+
+def test_admission(lead, tmp_path):
+    first = request(lead, "St Mary")
+    first.write_bytes(first.read_bytes().replace(b"\n", b"\r\n"))
+    for _ in range(2):
+        coordinator.admit(lead, first)
+    with pytest.raises(InputError, match="taken"):
+        coordinator.admit(lead, request(lead, "st mary", "second"))
+    coordinator.revoke(lead, "St Mary")
+    coordinator.admit(lead, tmp_path / "second" / "request.toml")
+    assert [(site.name, site.revoked) for site in read_status(lead).sites] == [("st mary", False)]
+    coordinator.create(tmp_path / "other", "127.0.0.1:1", TOY)
+    with pytest.raises(InputError, match="another coordinator"):
+        coordinator.admit(tmp_path / "other", first)
+
+
+def test_a_task_may_gain_classes_but_not_lose_them(lead, tmp_path):
+    coordinator.add_task(lead, "nsclc")
+    (tmp_path / "lung.toml").write_text('name = "nsclc"\n[classes.LUAD]\n[classes.LCC]')
+    with pytest.raises(InputError, match="lacks nsclc's class LUSC"):
+        coordinator.add_task(lead, str(tmp_path / "lung.toml"))
+    (tmp_path / "lung.toml").write_text('name = "nsclc"\n[classes.LUAD]\n[classes.LUSC]\n[classes.LCC]')
+    coordinator.add_task(lead, str(tmp_path / "lung.toml"))
+    assert read_status(lead).tasks == {"nsclc": ("LUAD", "LUSC", "LCC")}
+
+
+def test_nothing_to_export_or_predict_with_yet(lead, site, cohort, tmp_path):
+    assert read_status(lead).release == 0
+    with pytest.raises(InputError, match="no release yet"):
+        coordinator.export(lead, tmp_path / "model")
+    with pytest.raises(InputError, match="no release yet"):
+        fedslide.predict(site.path, cohort / "features")
+
+
+def test_add_checks_a_cohort_at_once(site, own_cohort):
+    rows = read_csv(own_cohort / "labels.csv")
+    for options, complaint in (({}, "--features-from"), ({"features_from": "uni"}, "encoder uni where toy")):
+        with pytest.raises(InputError, match=complaint):
+            add_cohort(site, "lung", own_cohort, **options)
+    with pytest.raises(InputError, match="no rows of the task 'brca'"):
+        add_cohort(site, "brca", own_cohort, "toy")
+    write_csv(own_cohort / "labels.csv", [{"slide_id": row["slide_id"], "label": "LCC"} for row in rows[:9]])
+    with pytest.raises(InputError, match="--one-slide-per-patient"):
+        add_cohort(site, "nsclc", own_cohort, "toy")
+    with pytest.raises(InputError, match="row 2: unknown label 'LCC'"):
+        add_cohort(site, "nsclc", own_cohort, "toy", True)
+    assert site.ledger.withheld() == [] and not (site.path / "bags").exists()
+
+    add_cohort(site, "nsclc", own_cohort, "TOY", True, ["LCC"])
+    site.ledger.form_batches(Catalogue(tasks=(LUNG,)))
+    assert site.ledger.withheld() == [("nsclc", "LCC", 9, "the coordinator's task has no such class")]
+
+
+def test_adding_a_cohort_again_counts_nothing_twice(site, own_cohort):
+    for _ in range(2):
+        assert add_cohort(site, "nsclc", own_cohort, "toy").slides == 120
+    site.ledger.form_batches(Catalogue(tasks=(LUNG,)))
+    again = add_cohort(site, "nsclc", own_cohort, "toy")
+    assert (again.slides, again.already_there, len(site.ledger.batched())) == (0, 120, 120)
+
+
+def test_the_flower_app_names_installed_code():
+    app = tomllib.loads((Path(__file__).parents[2] / "deploy" / "flower" / "pyproject.toml").read_text())
+    for component in app["tool"]["flwr"]["app"]["components"].values():
+        module, name = component.split(":")
+        assert callable(getattr(import_module(module), name))
