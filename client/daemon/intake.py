@@ -70,8 +70,8 @@ def add_cohort(
         spec = check_bags(fresh, features_from)
         if spec.encoder is None:
             raise InputError(
-                f"The bags in {data} do not say what made them, and this federation's come from {site.expected.encoder}. "
-                "If these do too, declare it with --features-from."
+                f"The bags in {data} do not say what made them. This federation's come from "
+                f"{site.expected.encoder}. If these do too, declare it with --features-from."
             )
         if fault := spec.mismatch(site.expected):
             raise InputError(f"The bags in {data} have {fault} in this federation. Add the slides, or bags that match.")

@@ -1,0 +1,100 @@
+"""A round with two sites on loopback, against stock Flower carrying the same weights.
+
+    python -m fedslide.simulations.benchmarks.rounds
+
+Our time includes TLS, the gateway, a training step at each site and the checkpoint. Stock Flower's has none of them.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sysconfig
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import httpx
+import tomli_w
+
+from fedslide.common.flower_private import Control
+from fedslide.common.state_folder import open_store
+from fedslide.common.supervisor import free_port
+from fedslide.common.tasks.task import built_in_tasks
+from fedslide.server.stage import Checkpoint
+from fedslide.server.state import Activity
+from fedslide.simulations.loopback import Loopback, wait_for
+from fedslide.simulations.synthetic import Shape, generate_cohort
+
+ROUNDS = 7
+MODELS = {"192-wide regions": (192, 0), "768-wide regions and patches": (768, 16)}
+
+
+def our_rounds(root: Path, width: int, patches: int) -> tuple[float, int]:
+    """The median round's seconds, and the number of weights."""
+    settings = ("--set", f"rounds={ROUNDS}", "--set", "min_steps=1", "--set", "stand_ins_per_step=1")
+    with Loopback(root, "--features-from", "synthetic", "--gather", 0, *settings) as net:
+        store, sites = open_store(net.folder, "coordinator"), ("A", "B")
+        for site in sites:
+            shape = Shape([site], patients=8, regions=(1, 1), width=width, patches=patches)
+            data = generate_cohort(root / f"data-{site}", [built_in_tasks()["nsclc"]], shape)
+            net.command("site", "add", net.join(site), "nsclc", "--data", data, "--features-from", "synthetic")
+        net.start("coordinator", *sites)
+        wait_for(lambda: len((store.get(Activity) or Activity()).waiting) == len(sites))
+        net.command("coordinator", "add-task", net.folder, "nsclc")
+        ends = []
+        for number in range(1, ROUNDS):
+            wait_for(lambda number=number: store.require(Activity).round >= number)  # type: ignore[misc]
+            ends.append(time.perf_counter())
+        return median(end - start for start, end in pairwise(ends)), len(store.require(Checkpoint, 1).weights)
+
+
+def stock_rounds(root: Path, weights: int) -> float:
+    port, out, app = free_port(), root / "stock.json", "fedslide.simulations.benchmarks.stock_app"
+    components = {"serverapp": f"{app}:server_app", "clientapp": f"{app}:client_app"}
+    config = {"rounds": 4, "weights": weights, "out": str(out)}
+    project = {
+        "project": {"name": "stock", "version": "1.0.0"},
+        "tool": {"flwr": {"app": {"publisher": "fedslide", "components": components, "config": config}}},
+    }
+    path = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
+    node = ["flower-supernode", "--insecure", "--superlink", f"127.0.0.1:{port}", "--port"]
+    with ExitStack() as stack:
+        for index, command in enumerate(
+            (["flower-superlink", "--insecure", "--port", port], [*node, free_port()], [*node, free_port()])
+        ):
+            environment = os.environ | {"PATH": path, "FLWR_HOME": str(root / f"flower{index}")}
+            quiet = subprocess.DEVNULL
+            process = subprocess.Popen(
+                list(map(str, command)), env=environment, stdout=quiet, stderr=quiet, start_new_session=True
+            )
+            stack.enter_context(process)
+            stack.callback(os.killpg, process.pid, signal.SIGTERM)
+
+        def start() -> bool:
+            with suppress(httpx.TransportError):
+                Control(port).start_run({"pyproject.toml": tomli_w.dumps(project).encode()})
+                return True
+            return False
+
+        wait_for(start)
+        wait_for(out.exists, 600)
+    return float(median(json.loads(out.read_text())[1:]))
+
+
+def main() -> None:
+    for name, (width, patches) in MODELS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            ours, weights = our_rounds(Path(folder), width, patches)
+            stock = stock_rounds(Path(folder), weights)
+        print(
+            f"{name}, {4 * weights / 1e6:.1f} MB: {ours:.1f} s a round against {stock:.1f} s, {stock / ours:.1f}x",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
