@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/fedslide demo
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

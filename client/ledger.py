@@ -1,7 +1,7 @@
 """A site's record of its slides: which wait, which are in a batch, and which are scored together."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pydantic import Field
@@ -18,22 +18,32 @@ from fedslide.common.tasks.task import Task, find_task, plain
 VALIDATION_ONE_IN = 10
 
 
+def is_validation(patient: str, seed: int) -> bool:
+    return derive_seed(seed, "validation", patient) % VALIDATION_ONE_IN == 0
+
+
 class Profile(Record):
     name: str
     seed: int = 0
     min_patients: int = Field(default=5, ge=1)
 
 
-class Waiting(Record):
-    """Slides that are in no batch yet, stored by their task as the operator spelled it."""
+class Pool(Record):
+    """Waiting slides of one kind of features. Their task and labels are as the operator spelled them."""
 
     task: str
     spec: FeatureSpec
     slides: tuple[Slide, ...]
 
 
+class Waiting(Record):
+    """The slides that are in no batch yet."""
+
+    pools: tuple[Pool, ...] = ()
+
+
 class Batch(Record):
-    """Fixed from the moment it is made, because its counts leave the site at once."""
+    """It never changes, because its counts leave the site at once."""
 
     number: int
     task: str
@@ -62,7 +72,7 @@ class Group(Record):
 
 
 class SetAside(Record):
-    """New slides of patients who are already in a batch. They are never used."""
+    """New slides of patients who are already in a batch, and batched slides under new ids. They are never used."""
 
     slides: tuple[Slide, ...]
 
@@ -90,14 +100,33 @@ class Ledger:
         self.store = store
         self.profile = store.require(Profile)
 
+    def pools(self) -> tuple[Pool, ...]:
+        return (self.store.get(Waiting) or Waiting()).pools
+
+    def _keep_waiting(self, pools: Iterable[Pool]) -> None:
+        if (left := tuple(pool for pool in pools if pool.slides)) != self.pools():
+            self.store.put(Waiting(pools=left))
+
     def add(self, task: str, slides: Sequence[Slide], spec: FeatureSpec) -> None:
-        """Let slides wait for a batch. A slide that is already waiting takes its new row."""
+        """Let slides wait for a batch. A waiting slide, known by its ids or by its bag, takes its new row."""
+        names, paths = {(slide.slide_id, slide.patient) for slide in slides}, {slide.path for slide in slides}
         with self.store.transaction():
-            waiting = self.store.get(Waiting, task)
-            earlier = waiting.slides if waiting else ()
-            by_id = {(slide.slide_id, slide.patient): slide for slide in (*earlier, *slides)}
-            spec = spec.replace(patches=spec.patches or (waiting.spec.patches if waiting else 0))
-            self.store.put(Waiting(task=task, spec=spec, slides=tuple(by_id[name] for name in sorted(by_id))), task)
+            others = [
+                pool.replace(
+                    slides=tuple(s for s in pool.slides if (s.slide_id, s.patient) not in names and s.path not in paths)
+                )
+                for pool in self.pools()
+            ]
+            self._keep_waiting([*others, Pool(task=task, spec=spec, slides=tuple(slides))])
+
+    def drop(self, task: str) -> int:
+        """Forget a task's waiting slides, and count them."""
+        known = find_task(self.catalogue().tasks, task)
+        with self.store.transaction():
+            pools = self.pools()
+            gone = [pool for pool in pools if plain(pool.task) == plain(task) or (known and known.is_called(pool.task))]
+            self._keep_waiting(pool for pool in pools if pool not in gone)
+        return sum(len(pool.slides) for pool in gone)
 
     def hear(self, catalogue: Catalogue) -> None:
         if self.store.get(Catalogue) != catalogue:
@@ -107,41 +136,57 @@ class Ledger:
         """Move into batches all the waiting slides that the policy lets go."""
         with self.store.transaction():
             self.hear(catalogue)
-            for waiting in self.store.all(Waiting):
-                task = find_task(catalogue.tasks, waiting.task)
-                if task and not self._misfit(waiting):
-                    self._form_batch(waiting, task)
+            # Another site may have fixed the feature spec first. No stage has then seen this one's batches.
+            for batch in self.open_batches():
+                if self._misfit(batch.spec):
+                    self.store.delete(Batch, batch.number)
+                    self.add(batch.task, (*batch.training, *batch.validation), batch.spec)
+            self._keep_waiting([self._after_batching(pool) for pool in self._merged_pools()])
 
-    def _misfit(self, waiting: Waiting) -> str | None:
+    def _merged_pools(self) -> list[Pool]:
+        """One pool for each task, however it was spelled, and each kind of features."""
+        tasks = self.catalogue().tasks
+        merged: dict[tuple[str, FeatureSpec], Pool] = {}
+        for pool in self.pools():
+            task = find_task(tasks, pool.task)
+            key = task.name if task else plain(pool.task), pool.spec.replace(patches=0)
+            same = merged.get(key, pool.replace(slides=()))
+            slides = sorted((*same.slides, *pool.slides), key=lambda slide: (slide.slide_id, slide.patient))
+            spec = pool.spec if pool.spec.patches else same.spec
+            merged[key] = Pool(task=task.name if task else same.task, spec=spec, slides=tuple(slides))
+        return list(merged.values())
+
+    def _misfit(self, spec: FeatureSpec) -> str | None:
         expected = self.catalogue().spec
-        return waiting.spec.mismatch(expected) if expected else None
+        return spec.mismatch(expected) if expected else None
 
-    def _form_batch(self, waiting: Waiting, task: Task) -> None:
+    def _after_batching(self, pool: Pool) -> Pool:
+        task = find_task(self.catalogue().tasks, pool.task)
+        if task is None or self._misfit(pool.spec):
+            return pool
         labels = task.labels_by_spelling()
         known = [
-            s.replace(task=task.name, label=labels[plain(s.label)]) for s in waiting.slides if plain(s.label) in labels
+            s.replace(task=task.name, label=labels[plain(s.label)]) for s in pool.slides if plain(s.label) in labels
         ]
         if not self._ready(known):
-            return
-        taken = patients_of(self.batched())
-        repeated = tuple(slide for slide in known if slide.patient in taken)
-        if repeated:
+            return pool
+        batched = self.batched()
+        patients, paths = patients_of(batched), {slide.path for slide in batched}
+        # A slide that comes back under another patient's id shows that its patient is known too.
+        patients |= patients_of(slide for slide in known if slide.path in paths)
+        if repeated := tuple(slide for slide in known if slide.patient in patients):
             self.store.append(SetAside(slides=repeated))
-        ready = self._ready([slide for slide in known if slide.patient not in taken])
-        if ready:
+        if ready := self._ready([slide for slide in known if slide.patient not in patients]):
             batch = Batch(
                 number=self.store.last(Batch) + 1,
                 task=task.name,
-                spec=waiting.spec,
+                spec=pool.spec,
                 training=tuple(slide for slide in ready if not self.is_validation(slide)),
                 validation=tuple(slide for slide in ready if self.is_validation(slide)),
             )
             self.store.put(batch, batch.number)
         gone = {(slide.slide_id, slide.patient) for slide in (*ready, *repeated)}
-        if left := tuple(slide for slide in waiting.slides if (slide.slide_id, slide.patient) not in gone):
-            self.store.put(waiting.replace(slides=left), waiting.task)
-        else:
-            self.store.delete(Waiting, waiting.task)
+        return pool.replace(slides=tuple(slide for slide in pool.slides if (slide.slide_id, slide.patient) not in gone))
 
     def _ready(self, slides: Sequence[Slide]) -> list[Slide]:
         """The slides of the classes that have enough training patients."""
@@ -154,16 +199,11 @@ class Ledger:
         return len(patients_of(slide for slide in slides if not self.is_validation(slide)))
 
     def is_validation(self, slide: Slide) -> bool:
-        return derive_seed(self.profile.seed, "validation", slide.patient) % VALIDATION_ONE_IN == 0
+        return is_validation(slide.patient, self.profile.seed)
 
     def catalogue(self) -> Catalogue:
         """The coordinator's, as last heard."""
         return self.store.get(Catalogue) or Catalogue()
-
-    def spec(self) -> FeatureSpec | None:
-        """The federation's feature spec or, before it has one, that of this site's own slides."""
-        own = self.store.get(Batch, 1) or next(iter(self.store.all(Waiting)), None)
-        return self.catalogue().spec or (own.spec if own else None)
 
     def progress(self) -> Progress:
         return self.store.get(Progress) or Progress()
@@ -176,11 +216,15 @@ class Ledger:
 
     def unknown_tasks(self) -> tuple[str, ...]:
         tasks = self.catalogue().tasks
-        return tuple(waiting.task for waiting in self.store.all(Waiting) if not find_task(tasks, waiting.task))
+        return tuple(dict.fromkeys(pool.task for pool in self._merged_pools() if not find_task(tasks, pool.task)))
 
     def open_batches(self) -> list[Batch]:
         numbers = range(1, self.store.last(Batch) + 1)
-        return [self.open_batch(number) for number in numbers if not self.store.has(Seal, number)]
+        return [
+            self.open_batch(number)
+            for number in numbers
+            if self.store.has(Batch, number) and not self.store.has(Seal, number)
+        ]
 
     def open_batch(self, number: int) -> Batch:
         if self.store.has(Seal, number):
@@ -216,14 +260,12 @@ class Ledger:
     def withheld(self) -> list[Withheld]:
         """What is in no batch, and why. This is for the site's own operator."""
         found = []
-        for waiting in self.store.all(Waiting):
-            task = find_task(self.catalogue().tasks, waiting.task)
+        for pool in self._merged_pools():
+            task = find_task(self.catalogue().tasks, pool.task)
             labels = task.labels_by_spelling() if task else {}
-            named = (slide.replace(label=labels.get(plain(slide.label), slide.label)) for slide in waiting.slides)
+            named = (slide.replace(label=labels.get(plain(slide.label), slide.label)) for slide in pool.slides)
             for label, slides in grouped(named, "label").items():
-                found.append(
-                    Withheld(waiting.task, label, len(slides), self._why_waiting(waiting, task, label, slides))
-                )
+                found.append(Withheld(pool.task, label, len(slides), self._why_waiting(pool, task, label, slides)))
         repeated = (slide for record in self.store.all(SetAside) for slide in record.slides)
         for task_name, of_task in grouped(repeated, "task").items():
             for label, slides in grouped(of_task, "label").items():
@@ -232,7 +274,7 @@ class Ledger:
                 )
         return found
 
-    def _why_waiting(self, waiting: Waiting, task: Task | None, label: str, slides: Sequence[Slide]) -> str:
+    def _why_waiting(self, pool: Pool, task: Task | None, label: str, slides: Sequence[Slide]) -> str:
         if (patients := self._training_patients(slides)) < self.profile.min_patients:
             return f"{patients} training patients, and {self.profile.min_patients} are needed"
         if not self.store.has(Catalogue):
@@ -241,6 +283,6 @@ class Ledger:
             return "the coordinator has not added this task"
         if label not in task.classes:
             return "the coordinator's task has no such class"
-        if fault := self._misfit(waiting):
+        if fault := self._misfit(pool.spec):
             return f"the features have {fault}"
         return "ready for the coordinator's next call"

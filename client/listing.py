@@ -32,6 +32,11 @@ def is_bag(path: str | Path) -> bool:
     return str(path).lower().endswith(BAG_SUFFIXES)
 
 
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8."""
+    return os.fsencode(text).decode(errors="replace")
+
+
 def files_by_id(paths: Paths, suffixes: tuple[str, ...]) -> dict[str, list[Path]]:
     """Files by their name without its last extension. A file that is named is taken whatever its extension."""
     found: dict[str, list[Path]] = defaultdict(list)
@@ -39,6 +44,7 @@ def files_by_id(paths: Paths, suffixes: tuple[str, ...]) -> dict[str, list[Path]
         if not os.path.lexists(path):
             raise InputError(f"{path} does not exist. Check the path.")
         for name, file in _walk(path, suffixes) if path.is_dir() else [(path.stem, path)]:
+            name = printable(name)
             # Two ways to one file are one slide, not a collision.
             if all(file.resolve() != other.resolve() for other in found[name]):
                 found[name].append(file)

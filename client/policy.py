@@ -66,6 +66,8 @@ class Gate:
             raise PolicyError(f"a {kind.__name__} must name the patients that it sums over")
         new = set(outgoing.cells) - self._sent
         self._check(new)
+        if kind is Announcement:  # It holds only counts, and a batch that no stage can take is dissolved again.
+            new = set()
         content = pack(outgoing.reply)
         data = content.array_records["record"]["bytes"].data
         digest = hashlib.sha256(data).hexdigest()

@@ -9,15 +9,14 @@ from typing import Literal
 import torch
 
 from fedslide.client.cohorts.bag_files import EmptyBagError, read_bag
-from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.extraction.bag_folder import Source
 from fedslide.client.extraction.extract import extract_cached
 from fedslide.client.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, Paths, is_bag, one_file_each
+from fedslide.client.models import MisfitError, check_features, open_model
 from fedslide.common.bags import Bag
 from fedslide.common.devices import choose_devices
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.errors import InputError, refuse, suggest
-from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.files import make_folder, write_table
 from fedslide.common.inference import Scorer
 from fedslide.common.model import Model
@@ -56,13 +55,12 @@ def predict(
     `model` is a model file or a site's folder. Slides are extracted as the model's were.
     `task` limits the answer to one task's classes. A slide that fails gets that status, and the rest go on.
     """
-    site = SiteFolder(Path(model)) if Path(model).is_dir() else None
-    release, chosen_device = _newest_release(site) if site else Model.load(Path(model)), choose_devices(device)[0]
+    (release, allowed_encoder), chosen_device = open_model(Path(model)), choose_devices(device)[0]
     allowed = _allowed_classes(release, task)
     mpp = None if mpp is None else check_mpp(mpp, "--mpp")
     files = one_file_each(inputs, BAG_SUFFIXES + SLIDE_SUFFIXES, "slides or bags")
     sources = [Source(slide_id, path, mpp) for slide_id, path in files.items() if not is_bag(path)]
-    recipe = Recipe.matching(release.spec, encoder or (site.encoder if site else None)) if sources else None
+    recipe = Recipe.matching(release.spec, encoder or allowed_encoder) if sources else None
     if out is not None:
         make_folder(Path(out))
 
@@ -79,10 +77,9 @@ def predict(
         for slide_id in tracked([slide_id for slide_id in files if slide_id not in answers], "Predicting"):
             try:
                 bag, spec = read_bag(files[slide_id], features_from)
-                if fault := spec.mismatch(release.spec):
-                    mismatched.append(f"{files[slide_id]} has {fault} by this model. {_remedy(spec, release.spec)}")
-                    raise InputError(mismatched[-1])
+                check_features(files[slide_id], spec, release)
             except InputError as error:
+                mismatched.extend([str(error)] if isinstance(error, MisfitError) else [])
                 answers[slide_id] = Answer(
                     slide_id, "empty" if isinstance(error, EmptyBagError) else "failed", str(error)
                 )
@@ -110,18 +107,6 @@ def predict(
         table = ([*(getattr(a, column) for column in COLUMNS), *map(a.probabilities.get, names)] for a in ordered)
         write_table(Path(out) / "predictions.csv", (*COLUMNS, *names), table)
     return ordered
-
-
-def _newest_release(site: SiteFolder) -> Model:
-    if release := site.store.get(Model, site.store.last(Model)):
-        return release
-    raise InputError(f"{site.path} holds no release yet. `fedslide site status` says what it waits for.")
-
-
-def _remedy(found: FeatureSpec, expected: FeatureSpec) -> str:
-    if found.encoder is None and expected.encoder and not expected.weights_hash:
-        return f"If that is what made it, say so with --features-from {expected.encoder}."
-    return "Give the slide itself, or extract it as the model's slides were."
 
 
 def _allowed_classes(model: Model, name: str | None) -> torch.Tensor:

@@ -16,7 +16,7 @@ from fedslide.client.training.local import train_round
 from fedslide.client.training.step import Material
 from fedslide.common import messages
 from fedslide.common.bags import Bag, in_groups
-from fedslide.common.hit import HIT
+from fedslide.common.classifier import Classifier
 from fedslide.common.inference import Scorer, embed
 from fedslide.common.methods.protocol import Methods
 from fedslide.common.model import Model
@@ -79,7 +79,7 @@ class Site:
         sealed = [self.store.require(Batch, seal.batch) for seal in self.store.all(Seal)] if shelves else []
         self._trained_on = _cells([*batches, *sealed])
         slides = [slide for batch in batches for slide in batch.training]
-        return Material(self.name, brief, slides, shelves, self._bag, self.device)
+        return Material(self.ledger.profile, brief, slides, shelves, self._bag, self.device)
 
     def assess(self, candidate: messages.Candidate) -> Outgoing:
         model = candidate.model
@@ -111,15 +111,13 @@ class Site:
         self.cache.forget(self)
         return Outgoing(messages.Done())
 
-    def _offered(self, batches: Iterable[Batch], network: HIT, seed: int) -> Iterator[Shelf]:
+    def _offered(self, batches: Iterable[Batch], network: Classifier, seed: int) -> Iterator[Shelf]:
         for batch in batches:
             generator = torch.Generator().manual_seed(derive_seed(seed, self.name, "buffer", batch.number))
-            for slides in grouped(batch.training, "label").values():
-                for bags in in_groups(self._bag(slide.path) for slide in slides):
-                    for bag, gradient in zip(bags, embed(network, bags), strict=True):
-                        yield Shelf.of_slide(
-                            slides[0].class_name, bag, gradient, network.architecture.patches, generator
-                        )
+            slides = iter(batch.training)
+            for bags in in_groups(self._bag(slide.path) for slide in batch.training):
+                for bag, gradient in zip(bags, embed(network, bags), strict=True):
+                    yield Shelf.of_slide(next(slides), bag, gradient, network.architecture.patches, generator)
 
     def _batches_in(self, model: Model) -> list[int]:
         return [name.number for name in model.batches if name.site == self.name]

@@ -8,8 +8,8 @@ from torch import Tensor
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
 from fedslide.client.ledger import Batch, Group
 from fedslide.common.bags import Bag
+from fedslide.common.classifier import Classifier
 from fedslide.common.fusion import GRID
-from fedslide.common.hit import HIT
 from fedslide.common.inference import Scorer, embed
 from fedslide.common.messages import GroupScore
 from fedslide.common.statistics import BatchStatistics, Scatter, sketch, square_root
@@ -80,7 +80,7 @@ def describe(batch: Batch, load: Loader, matrix: Tensor) -> BatchStatistics:
     )
 
 
-def class_references(batch: Batch, load: Loader, network: HIT) -> Tensor:
+def class_references(batch: Batch, load: Loader, network: Classifier) -> Tensor:
     """`[classes, width]`: the mean over each class's patients of their PPGD gradients."""
     classes = grouped(batch.training, "label").values()
     return torch.stack([(patient_weights(slides) @ embed(network, _bags(slides, load))).mean(0) for slides in classes])

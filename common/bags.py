@@ -1,7 +1,7 @@
 """A slide's features, alone and stacked with other slides'."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -61,6 +61,17 @@ class Stack:
                 with_patches = torch.tensor([bag.patches is not None for bag in bags])
         optional = (None if part is None else part.to(device) for part in (patches, present, with_patches))
         return cls(regions.to(device), *optional)
+
+    def shifted(self, spread: float, generator: torch.Generator) -> "Stack":
+        """One random shift for all of a bag's rows, as a change of stain or scanner would give."""
+        if not spread:
+            return self
+        shift = (spread * torch.randn(len(self.regions), 1, self.regions.shape[2], generator=generator)).to(
+            self.regions.device
+        )
+        return replace(
+            self, regions=self.regions + shift, patches=None if self.patches is None else self.patches + shift[:, None]
+        )
 
 
 def in_groups(bags: Iterable[Bag]) -> Iterator[list[Bag]]:

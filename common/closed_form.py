@@ -6,38 +6,70 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from fedslide.common.settings import Settings
 from fedslide.common.statistics import BatchStatistics, Scatter
 from fedslide.common.tasks.task import ClassName
 from fedslide.common.tensor_records import TensorRecord
 
+# A class's allowance is this share of the squared distance to its nearest rival: the first always, and the second
+# in addition for a class from one site alone. Half of that distance would swallow the rival.
+ALLOWANCE, ONE_SITE_ALLOWANCE = 0.1, 0.15
+
+
+class Moments(TensorRecord):
+    means: Tensor  # [classes, 4096]
+    scatter: Scatter  # of patients about their class, within and between sites
+    shrinkage: float
+    allowances: Tensor  # [classes]
+
 
 class ClosedFormHead(TensorRecord):
     matrix: Tensor  # [D, 4096], the sketch's random directions
-    means: Tensor  # [classes, 4096]
-    scatter: Scatter  # of patients about their class, within and between sites
+    moments: Moments
     weight: Tensor  # [classes, 4096]
     bias: Tensor  # [classes]
 
     @classmethod
-    def solve(
-        cls, matrix: Tensor, batches: Sequence[BatchStatistics], classes: Sequence[ClassName], shrinkage: float
-    ) -> Self:
-        """Equal priors. Everything is a sum over batches, so their order changes nothing but rounding."""
-        labels = torch.tensor([classes.index(ClassName(b.task, label)) for b in batches for label in b.labels])
-        counts = torch.tensor([count for batch in batches for count in batch.patients], dtype=torch.float64)
-        site_means = torch.cat([batch.sketch_means for batch in batches]).double()
-        membership = (torch.arange(len(classes))[:, None] == labels) * counts
-        means = membership @ site_means / membership.sum(1, keepdim=True)
-        between_sites = (counts.sqrt()[:, None] * (site_means - means[labels])).float()
-        parts = [batch.sketch_scatter for batch in batches]
-        scatter = Scatter.total([*parts, Scatter(directions=between_sites, remainder=0, count=0)])
-        weight = _divide(means - means.mean(0), scatter, shrinkage)
-        bias = -0.5 * (weight * (means + means.mean(0))).sum(1)
-        return cls(matrix=matrix, means=means.float(), scatter=scatter, weight=weight.float(), bias=bias.float())
+    def solve(cls, matrix: Tensor, moments: Moments) -> Self:
+        """Equal priors, and an allowance for each class.
+
+        A class mean carries the marks of the hospitals that it came from, and so lies further from a new hospital's
+        slides than it should. That costs most to rare classes and to those from few sites.
+        """
+        means = moments.means.double()
+        centre = means.mean(0)
+        weight = _divide(means - centre, moments.scatter, moments.shrinkage)
+        products = weight @ (means - centre).T
+        lengths = products.diag()
+        apart = (lengths[:, None] + lengths - 2 * products).fill_diagonal_(torch.inf).amin(1).nan_to_num(posinf=0)
+        bias = moments.allowances * apart - lengths / 2 - weight @ centre
+        return cls(matrix=matrix, moments=moments, weight=weight.float(), bias=bias.float())
 
     def scores(self, sketches: Tensor) -> Tensor:
         """`[B, classes]`: each class's log-likelihood, up to a term that is the same for all."""
         return torch.addmm(self.bias, sketches, self.weight.T)
+
+
+def sum_moments(
+    sites: Sequence[str], batches: Sequence[BatchStatistics], classes: Sequence[ClassName], settings: Settings
+) -> Moments:
+    """`sites` has each batch's. Everything is a sum over batches, so their order changes nothing but rounding."""
+    labels = torch.tensor([classes.index(ClassName(b.task, label)) for b in batches for label in b.labels])
+    owners = torch.tensor([sites.index(site) for site, batch in zip(sites, batches, strict=True) for _ in batch.labels])
+    counts = torch.tensor([count for batch in batches for count in batch.patients], dtype=torch.float64)
+    batch_means = torch.cat([batch.sketch_means for batch in batches]).double()
+    shares = (torch.arange(len(classes))[:, None] == labels) * counts
+    shares /= shares.sum(1, keepdim=True)
+    means = shares @ batch_means
+    between = ((settings.site_scatter_weight * counts).sqrt()[:, None] * (batch_means - means[labels])).float()
+    parts = [*(batch.sketch_scatter for batch in batches), Scatter(directions=between, remainder=0, count=0)]
+    same_site_chance = shares.new_zeros(len(classes), len(sites)).index_add_(1, owners, shares).square().sum(1)
+    return Moments(
+        means=means.float(),
+        scatter=Scatter.total(parts),
+        shrinkage=settings.shrinkage,
+        allowances=(settings.new_site_allowance * (ALLOWANCE + ONE_SITE_ALLOWANCE * same_site_chance)).float(),
+    )
 
 
 def _divide(rows: Tensor, scatter: Scatter, shrinkage: float) -> Tensor:

@@ -50,7 +50,7 @@ def write_file(path: Path, content: str | bytes, mode: int = 0o666) -> None:
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    with written_aside(path) as aside, aside.open("w", newline="", encoding="utf-8") as file:
+    with written_aside(path) as aside, aside.open("w", newline="", encoding="utf-8", errors="replace") as file:
         csv.writer(file, lineterminator="\n").writerows(map(_as_text, row) for row in [header, *rows])
 
 

@@ -1,45 +1,18 @@
 """HIT, the hierarchical interaction transformer of ConSlide (Huang et al., ICCV 2023)."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple, Self
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fedslide.common.bags import Stack
-from fedslide.common.feature_spec import FeatureSpec
-from fedslide.common.records import Record
-from fedslide.common.seeds import derive_seed
-from fedslide.common.tasks.task import ClassName
+from fedslide.common.classifier import Architecture, Classifier, Output
 
 HEADS = 2
 DEPTH = 2
 KERNEL = 4
-MAX_WIDTH = 384
-MIN_WIDTH = 32
 REGIONS_AT_ONCE = 1024
-SMALL_NETWORK = 140**2
-
-
-class Architecture(Record):
-    features: int = Field(gt=0)
-    patches: int = Field(ge=0)
-    width: int = Field(gt=0, multiple_of=HEADS)
-
-    @classmethod
-    def for_features(cls, spec: FeatureSpec, width: int | None = None) -> Self:
-        half = spec.width // (2 * HEADS) * HEADS
-        return cls(features=spec.width, patches=spec.patches, width=width or max(MIN_WIDTH, min(MAX_WIDTH, half)))
-
-
-class Output(NamedTuple):
-    logits: Tensor  # [B, classes]
-    slides: Tensor  # [B, width], the slide embeddings h
-    regions: Tensor  # [B, described, width], the region features z
 
 
 class Layer(nn.Module):
@@ -101,18 +74,15 @@ class PatchBranch(nn.Module):
         return windows.movedim(3, -1).flatten(3).flatten(1, 2)
 
 
-class HIT(nn.Module):
+class HIT(Classifier):
     def __init__(self, architecture: Architecture, classes: int) -> None:
-        super().__init__()
-        self.architecture = architecture
+        super().__init__(architecture, classes)
         width = architecture.width
         self.embed = nn.Linear(architecture.features, width)
         self.class_token = nn.Parameter(0.02 * torch.randn(width))
         self.layers = nn.ModuleList(Layer(width) for _ in range(DEPTH))
         self.norm = nn.LayerNorm(width)
         self.patch_branch = PatchBranch(architecture) if architecture.patches else None
-        self.head_weight = nn.Parameter(torch.zeros(classes, width))
-        self.head_bias = nn.Parameter(torch.zeros(classes))
 
     def forward(self, stack: Stack, described: int = 0) -> Output:
         """Classify each bag, and give the features of its first `described` regions.
@@ -128,31 +98,10 @@ class HIT(nn.Module):
                 tokens = torch.cat([tokens[:, :1], tokens[:, 1:].lerp(summaries[:, :, level], share)], 1)
             tokens = layer(tokens, mask, 1 + described if level == DEPTH - 1 else None)
         tokens = self.norm(tokens)
-        slides = tokens[:, 0]
-        return Output(functional.linear(slides, self.head_weight, self.head_bias), slides, tokens[:, 1:])
+        return self.output(tokens[:, 0], tokens[:, 1:])
 
     def _summarise_patches(self, stack: Stack) -> Tensor | None:
         if stack.patches is None or self.patch_branch is None:
             return None
         pieces = stack.patches.flatten(0, 1).split(REGIONS_AT_ONCE)
         return torch.unflatten(torch.cat([self.patch_branch(piece) for piece in pieces]), 0, stack.patches.shape[:2])
-
-    def grow(self, classes: Sequence[ClassName], seed: int) -> None:
-        """Add a head row for each new class. A row depends on the seed and the class's name alone."""
-        width = self.architecture.width
-        rows = torch.zeros(len(classes), width)
-        for row, name in zip(rows, classes, strict=True):
-            row.normal_(std=0.5 / width**0.5, generator=torch.Generator().manual_seed(derive_seed(seed, "head", *name)))
-        self.head_weight = nn.Parameter(torch.cat([self.head_weight.data, rows.to(self.head_weight.device)]))
-        self.head_bias = nn.Parameter(functional.pad(self.head_bias.data, (0, len(classes))))
-
-
-@contextmanager
-def threads_for(architecture: Architecture) -> Iterator[None]:
-    """A small network gains nothing from threads, and on one thread its result does not depend on the core count."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1 if architecture.width**2 * (1 + architecture.patches) <= SMALL_NETWORK else before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

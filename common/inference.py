@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from fedslide.common.bags import Bag, Stack, in_groups
+from fedslide.common.classifier import Classifier, Output
 from fedslide.common.fusion import HeadScores
-from fedslide.common.hit import HIT, Output, threads_for
 from fedslide.common.model import Model
+from fedslide.common.networks import threads_for
 from fedslide.common.statistics import sketch
 
 
 @torch.no_grad()
-def run_network(network: HIT, bags: list[Bag]) -> Output:
+def run_network(network: Classifier, bags: list[Bag]) -> Output:
     """HIT's output for whole bags, on the CPU. Bags of like length go together, so that little is padding."""
     order = torch.tensor([len(bag) for bag in bags]).argsort(stable=True)
     device = network.head_weight.device
@@ -21,7 +22,7 @@ def run_network(network: HIT, bags: list[Bag]) -> Output:
     return Output(*(torch.cat(field).cpu()[order.argsort()] for field in zip(*outputs, strict=True)))
 
 
-def embed(network: HIT, bags: Iterable[Bag]) -> Tensor:
+def embed(network: Classifier, bags: Iterable[Bag]) -> Tensor:
     """`[B, width]` unit slide embeddings, which are also the slides' PPGD gradients."""
     with threads_for(network.architecture):
         return torch.nn.functional.normalize(

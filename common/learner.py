@@ -1,11 +1,12 @@
-"""All that is trained and averaged: HIT, and OVLA's alignment network beside it."""
+"""All that is trained and averaged: Classifier, and OVLA's alignment network beside it."""
 
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from fedslide.common.hit import HIT, Architecture
+from fedslide.common.classifier import Architecture
+from fedslide.common.networks import build_network
 from fedslide.common.seeds import derive_seed
 
 
@@ -13,7 +14,7 @@ class Learner(nn.Module):
     def __init__(self, architecture: Architecture, classes: int, text_width: int) -> None:
         super().__init__()
         width = architecture.width
-        self.network = HIT(architecture, classes)
+        self.network = build_network(architecture, classes)
         layers = (nn.Linear(width, width), nn.GELU(), nn.Linear(width, text_width)) if text_width else ()
         self.aligner = nn.Sequential(*layers)
 

@@ -1,15 +1,15 @@
 """Every request that a coordinator may make, every reply that a site may give, and their Flower form."""
 
 from enum import IntEnum
-from typing import ClassVar, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, RecordDict
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from fedslide.common.batches import Offer
-from fedslide.common.hit import Architecture
+from fedslide.common.classifier import Architecture
 from fedslide.common.joining import Catalogue
 from fedslide.common.model import Model
 from fedslide.common.records import Record
@@ -19,6 +19,15 @@ from fedslide.common.tasks.task import ClassName
 from fedslide.common.tensor_records import TensorRecord
 
 R = TypeVar("R", bound=Record)
+
+
+def _not_local(model: Model) -> Model:
+    if model.local:
+        raise ValueError("an adapted model is never sent")
+    return model
+
+
+SharedModel = Annotated[Model, AfterValidator(_not_local)]
 
 
 class Fault(IntEnum):
@@ -120,7 +129,7 @@ class Update(Reply):
 
 class Candidate(Request):
     message_type = "evaluate.candidate"
-    model: Model
+    model: SharedModel
     references_for: tuple[int, ...]
 
 
@@ -142,7 +151,7 @@ class Assessment(Reply):
 
 class Release(Request):
     message_type = "train.release"
-    model: Model
+    model: SharedModel
     settings: Settings
     seed: int
 

@@ -7,13 +7,14 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
+Labels = NDArray[np.generic]
 
 
-def accuracy(predicted: Integers, truth: Integers) -> float:
+def accuracy(predicted: Labels, truth: Labels) -> float:
     return 100 * float((predicted == truth).mean())
 
 
-def balanced_accuracy(predicted: Integers, truth: Integers) -> float:
+def balanced_accuracy(predicted: Labels, truth: Labels) -> float:
     """The mean recall over the classes that occur in `truth`."""
     return float(np.mean([accuracy(predicted[truth == label], truth[truth == label]) for label in np.unique(truth)]))
 

@@ -7,12 +7,13 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fedslide.common.batches import BatchName
+from fedslide.common.classifier import Architecture, Classifier
 from fedslide.common.closed_form import ClosedFormHead
 from fedslide.common.errors import InputError
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.files import write_file
 from fedslide.common.fusion import Fusion
-from fedslide.common.hit import HIT, Architecture
+from fedslide.common.networks import build_network
 from fedslide.common.tasks.task import ClassName, Task
 from fedslide.common.tensor_records import TensorRecord
 
@@ -22,12 +23,12 @@ class Network(TensorRecord):
     weights: dict[str, Tensor]
 
     @classmethod
-    def of(cls, network: HIT) -> Self:
+    def of(cls, network: Classifier) -> Self:
         weights = {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
         return cls(architecture=network.architecture, weights=weights)
 
-    def build(self) -> HIT:
-        network = HIT(self.architecture, len(self.weights["head_bias"]))
+    def build(self) -> Classifier:
+        network = build_network(self.architecture, len(self.weights["head_bias"]))
         network.load_state_dict(self.weights)
         return network
 
@@ -49,9 +50,11 @@ class Model(TensorRecord):
     closed_form: ClosedFormHead | None
     fusion: Fusion = Fusion()
     calibrated: bool = False
+    local: bool = False
+    """Adapted to one hospital. It holds those patients' data, and must stay there."""
 
     def save(self, path: Path) -> None:
-        write_file(path, self.to_bytes())
+        write_file(path, self.to_bytes(), 0o600 if self.local else 0o666)
 
     @classmethod
     def load(cls, path: Path) -> Self:

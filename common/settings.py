@@ -34,7 +34,11 @@ class Settings(Record):
     contrastive_weight: NonNegativeFloat = 0.1
     prior_strength: NonNegativeFloat = 0.25
     rehearsal_share: float = Field(default=2 / 3, gt=0, lt=1)
+    bags_per_centre: PositiveInt = 4
+
     shrinkage: NonNegativeFloat = 0.3
+    site_scatter_weight: NonNegativeFloat = 8
+    new_site_allowance: float = Field(default=1, ge=0, lt=2)
 
     def changed(self, changes: Mapping[str, object], source: object) -> Self:
         return self.from_user({**self.model_dump(), **changes}, source)

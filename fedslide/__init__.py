@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 from fedslide.common.errors import InputError
 
 if TYPE_CHECKING:
+    from fedslide.client.adapt import adapt
     from fedslide.client.extraction.extract import extract
     from fedslide.client.predict import predict
     from fedslide.simulations.simulate import simulate
 
-__all__ = ["InputError", "extract", "predict", "simulate"]
+__all__ = ["InputError", "adapt", "extract", "predict", "simulate"]
 
 # These load PyTorch, so they are imported on first use.
 _HOMES = {
+    "adapt": "fedslide.client.adapt",
     "extract": "fedslide.client.extraction.extract",
     "predict": "fedslide.client.predict",
     "simulate": "fedslide.simulations.simulate",

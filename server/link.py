@@ -18,6 +18,7 @@ Screen = Callable[[str, R], None]
 """Raises ValueError for a reply that must not be used."""
 # A message can be lost in a broken connection while its site stays online. Repeating one does no harm.
 FIRST_REPEAT_SECONDS = 600.0
+MOST_RESTARTS = 3
 NO_ANSWER = "did not answer in time"
 FAULTS = {Fault.SITE: "failed, and its own status says why", Fault.POLICY: "refused under its policy"}
 
@@ -50,6 +51,7 @@ class Heard(Generic[R]):
 class _Errand:
     last_seen: float
     sent_on: Connection | None = None
+    connections: int = 0
     due: float = 0
     interval: float = FIRST_REPEAT_SECONDS
 
@@ -57,13 +59,13 @@ class _Errand:
 class Link:
     def __init__(self, grid: Grid, roster: Roster, store: Store) -> None:
         self._grid, self._roster, self._store = grid, roster, store
-        self._patience = (store.get(Timing) or Timing()).patience_seconds
+        self._timing = store.get(Timing) or Timing()
 
     def connected(self) -> list[str]:
         return sorted(site for site, connection in self._roster().items() if connection)
 
     def ask(self, requests: Mapping[str, Request], kind: type[R], screen: Screen[R] | None = None) -> dict[str, R]:
-        """Every site's reply, however long it works on it."""
+        """Every site's reply, unless one of them is lost."""
         heard = self._exchange(requests, kind, screen, None)
         if heard.lost:
             raise SitesLostError(heard.lost)
@@ -91,10 +93,15 @@ class Link:
                 elif seconds and (not connection or now - started > seconds):
                     heard.lost[site] = NO_ANSWER
                 elif not connection:
-                    if now - errand.last_seen > self._patience:
-                        heard.lost[site] = f"was away for over {self._patience:g} s"
+                    if now - errand.last_seen > self._timing.patience_seconds:
+                        heard.lost[site] = f"was away for over {self._timing.patience_seconds:g} s"
+                elif now - started > self._timing.answer_seconds:
+                    heard.lost[site] = f"worked on one request for over {self._timing.answer_seconds:g} s"
+                elif errand.connections > MOST_RESTARTS and connection != errand.sent_on:
+                    heard.lost[site] = "restarted again and again on one request"
                 else:
                     errand.last_seen = now
+                    errand.connections += connection != errand.sent_on
                     if connection != errand.sent_on or now > errand.due:
                         errand.sent_on, errand.due, errand.interval = (
                             connection,

@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from fedslide.common import messages
-from fedslide.common.batches import Offer
-from fedslide.common.closed_form import ClosedFormHead
-from fedslide.common.hit import Architecture
+from fedslide.common.batches import BatchName, Offer
+from fedslide.common.classifier import Architecture, Kind
+from fedslide.common.closed_form import ClosedFormHead, sum_moments
 from fedslide.common.learner import Learner
 from fedslide.common.methods.protocol import Methods
 from fedslide.common.model import Model, Network
+from fedslide.common.networks import build_network
+from fedslide.common.seeds import derive_seed
 from fedslide.common.statistics import BatchStatistics, sketch_matrix
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import ClassName, Task
 from fedslide.common.tensor_records import TensorRecord
 from fedslide.server import aggregation, screening
+from fedslide.server.class_means import drawn_references, with_class_means
 from fedslide.server.link import Link
 from fedslide.server.prototypes import prototype_buffer
 from fedslide.server.state import Contribution, Federation, ReleaseNote, Stage, report
@@ -65,11 +68,10 @@ class StageRun:
     def run(self) -> None:
         statistics = self._collect_statistics() if self.method.uses_statistics else []
         trainers = self._trainers() if self.method.trains_network else {}
-        head = (
-            ClosedFormHead.solve(self._matrix(), statistics, self.classes, self.settings.shrinkage)
-            if statistics
-            else None
-        )
+        head = None
+        if self.method.has_closed_form:
+            moments = sum_moments([batch.site for batch in self.batches], statistics, self.classes, self.settings)
+            head = ClosedFormHead.solve(self._matrix(), moments)
         candidate = Model(
             method=self.federation.method,
             release=self.stage.number,
@@ -80,9 +82,11 @@ class StageRun:
             patients=self.patients,
             batches=tuple(batch.name for batch in self.batches),
             contributors=tuple(sorted({*trainers, *(self.previous.contributors if self.previous else ())})),
-            network=self._train(trainers, statistics) if trainers else None,
+            network=self._network(self.method.network, trainers, statistics) if self.method.network else None,
             closed_form=head,
         )
+        if candidate.network and self.method.network != "hit":
+            candidate = candidate.replace(network=self._with_class_means(candidate, candidate.network, statistics))
         self._release(candidate)
 
     def _matrix(self) -> Tensor:
@@ -122,9 +126,12 @@ class StageRun:
                 weights[batch.site] += share * batch.patients / patients
         return weights
 
-    def _train(self, trainers: dict[str, float], statistics: list[BatchStatistics]) -> Network:
+    def _network(self, kind: Kind, trainers: dict[str, float], statistics: list[BatchStatistics]) -> Network:
         settings, number = self.settings, self.stage.number
-        brief = self._brief(statistics, len(trainers))
+        architecture = Architecture.for_features(self.spec, settings.width, kind)
+        if not trainers:
+            return Network.of(build_network(architecture, len(self.classes)))
+        brief = self._brief(architecture, statistics, len(trainers))
         learner = Learner.seeded(brief.architecture, brief.text_width, brief.seed)
         learner.network.grow(self.old_classes, brief.seed)
         if self.previous:
@@ -149,8 +156,7 @@ class StageRun:
         learner.load_vector(state.weights)
         return Network.of(learner.network)
 
-    def _brief(self, statistics: list[BatchStatistics], sites: int) -> messages.Brief:
-        architecture = Architecture.for_features(self.spec, self.settings.width)
+    def _brief(self, architecture: Architecture, statistics: list[BatchStatistics], sites: int) -> messages.Brief:
         prototypes = population = None
         if self.method.uses_text:
             prototypes = prototype_buffer(self.store, self.federation.text_encoder, self.tasks, self.classes)
@@ -177,9 +183,13 @@ class StageRun:
         stored = self.store.get(References, str(batch.name))
         return stored.means if stored else torch.zeros(len(batch.offer.patients), width)
 
-    def _release(self, candidate: Model) -> None:
-        new = self.stage.batches if self.method.uses_statistics and candidate.network else ()
-        width = candidate.network.architecture.width if candidate.network else 0
+    def _assess(self, candidate: Model) -> tuple[list[messages.GroupScore], dict[BatchName, Tensor]]:
+        """The sites' validation scores and, for a method that uses them, the new batches' references."""
+        wanted = candidate.network and (self.method.uses_statistics or self.method.network != "hit")
+        new, width = (
+            self.stage.batches if wanted else (),
+            candidate.network.architecture.width if candidate.network else 0,
+        )
         requests = {
             site: messages.Candidate(model=candidate, references_for=_numbers(new, site)) for site in self.stage.sites
         }
@@ -188,13 +198,30 @@ class StageRun:
             messages.Assessment,
             lambda site, reply: screening.check_assessment(reply, _offers(new, site), width),
         )
-        scores = [score for reply in replies.values() for score in reply.scores]
+        references = {
+            BatchName(site, number): means
+            for site, reply in replies.items()
+            for number, means in zip(requests[site].references_for, reply.references, strict=True)
+        }
+        return [score for reply in replies.values() for score in reply.scores], references
+
+    def _with_class_means(self, candidate: Model, network: Network, statistics: list[BatchStatistics]) -> Network:
+        _, references = self._assess(candidate)
+        for index, batch in enumerate(self.batches):
+            if batch.name not in references and self.method.trains_network:
+                seed = derive_seed(self.federation.seed, "class means", *batch.name)
+                references[batch.name] = drawn_references(statistics[index], network.build(), seed)
+        width = network.architecture.width
+        means = [references.get(batch.name, self._references(batch, width)) for batch in self.batches]
+        return with_class_means(network, self.batches, means, self.classes)
+
+    def _release(self, candidate: Model) -> None:
+        scores, references = self._assess(candidate)
         fusion, calibrated = aggregation.fit_fusion(scores)
         by_task = {task.name: aggregation.task_score(scores, task.name, fusion) for task in candidate.tasks}
         with self.store.transaction():
-            for site, reply in replies.items():
-                for number, means in zip(requests[site].references_for, reply.references, strict=True):
-                    self.store.put(References(means=means), f"{site}/{number}")
+            for name, means in references.items():
+                self.store.put(References(means=means), str(name))
             self.store.put(candidate.replace(fusion=fusion, calibrated=calibrated), candidate.release)
             self.store.put(
                 ReleaseNote(number=candidate.release, batches=self.batches, scores=by_task), candidate.release

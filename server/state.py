@@ -29,6 +29,8 @@ class Timing(Record):
     """How long the first waiting batch waits for others."""
     patience_seconds: PositiveFloat = 600
     """How long a stage waits for a site that has gone, before it starts over without it."""
+    answer_seconds: PositiveFloat = 6 * 3600
+    """The longest that a connected site may work on one request."""
 
 
 class Member(Record):

@@ -15,7 +15,7 @@ from fedslide.common.progress import say
 from fedslide.common.records import Record
 from fedslide.common.tasks.task import Task, built_in_tasks, find_task, load_task, plain
 
-BUILT_IN = {"tcga6": ("brca", "rcc", "nsclc", "esca", "tgct", "cesc")}
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("scenarios").glob("*.toml"))}
 AUTO = "auto"
 
 
@@ -28,10 +28,23 @@ class SitePlan(Record):
     """A step for single tasks, which overrides the order."""
 
 
+class SyntheticPlan(Record):
+    """The cohort that is generated when there is no data."""
+
+    width: PositiveInt = 64
+    patients: PositiveInt = 12
+    """For each class at each site."""
+    sites: dict[str, tuple[str, ...]] = {}
+    """The tasks that each site holds."""
+
+
 class ScenarioFile(Record):
     tasks: tuple[str, ...] = ()
     data: Path | None = None
     min_patients: PositiveInt = 5
+    encoder: str | None = None
+    tiling: str = "regions"
+    synthetic: SyntheticPlan = SyntheticPlan()
     text_encoder: str | None = None
     sites: dict[str, SitePlan] = {}
     settings: dict[str, dict[str, Any]] = Field(default={})
@@ -46,8 +59,10 @@ class Scenario:
 
     @classmethod
     def load(cls, name: str) -> "Scenario":
-        if name == AUTO or name in BUILT_IN:
-            return cls(name, ScenarioFile(tasks=BUILT_IN.get(name, ())))
+        if name == AUTO:
+            return cls(name)
+        if name in BUILT_IN:
+            return cls(name, ScenarioFile.from_toml(BUILT_IN[name]))
         if name.lower().endswith(".toml") or Path(name).is_file():
             return cls(name, ScenarioFile.from_toml(Path(name)), Path(name).parent)
         raise InputError(f"Unknown scenario {name!r}. {suggest(name, [*BUILT_IN, AUTO])} Or give a .toml file.")

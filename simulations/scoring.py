@@ -10,15 +10,15 @@ from torch import Tensor
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide
 from fedslide.common import metrics
+from fedslide.common.classifier import Classifier
 from fedslide.common.fusion import Fusion, HeadScores
-from fedslide.common.hit import HIT
 from fedslide.common.inference import Scorer
 from fedslide.common.metrics import Floats
 from fedslide.common.model import Model, Network
 from fedslide.common.tasks.task import ClassName, Task
 from fedslide.simulations.results import Metrics
 
-FUSED, HIT_HEAD, CLOSED_FORM = "fused", "hit", "closed_form"
+FUSED, HIT_HEAD, CLOSED_FORM, NEAREST_MEAN = "fused", "hit", "closed_form", "nearest_mean"
 NEVER = -1e30
 """The log-probability of a class that the model does not have."""
 
@@ -60,12 +60,14 @@ class Examiner:
 
         found = {FUSED: snapshot(model.fusion, HeadScores(hit, scores.closed_form))}
         if hit is not None:
-            found[HIT_HEAD] = snapshot(Fusion(), HeadScores(hit, None))
+            found[HIT_HEAD if model.network and model.network.architecture.kind == "hit" else NEAREST_MEAN] = snapshot(
+                Fusion(), HeadScores(hit, None)
+            )
         if scores.closed_form is not None:
             found[CLOSED_FORM] = snapshot(Fusion(), HeadScores(None, scores.closed_form))
         return found
 
-    def untrained(self, model: Model, network: HIT) -> Floats:
+    def untrained(self, model: Model, network: Classifier) -> Floats:
         """The logits of the federation's network before any training."""
         blank = model.replace(classes=(), network=Network.of(network), closed_form=None)
         scorer = Scorer(blank, self._device)

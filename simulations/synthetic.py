@@ -30,6 +30,8 @@ class Shape:
     patches: int = 0
     signals: Mapping[str, Signal] = field(default_factory=dict)
     """Where a task's classes differ: in most regions (the default), in 3% of them, or only in the patches."""
+    holdings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The tasks of each site that does not hold them all."""
     seed: int = 0
 
 
@@ -40,7 +42,7 @@ def generate_cohort(folder: Path, tasks: Sequence[Task], shape: Shape) -> Path:
     for task in tasks:
         for label in task.classes:
             for site in shape.sites:
-                for _ in range(shape.patients):
+                for _ in range(shape.patients if task.name in shape.holdings.get(site, [task.name]) else 0):
                     name = f"synthetic-{len(rows):06d}"
                     regions, patches = _draw_bag(task.name, label, site, shape, rng)
                     with h5py.File(folder / "features" / f"{name}.h5", "w") as file:

@@ -17,7 +17,7 @@ from fedslide.common.tasks.task import Task
 from fedslide.server.state import Federation
 from fedslide.simulations.federation import LocalFederation
 from fedslide.simulations.results import FoldResult, Prediction, WithheldClass
-from fedslide.simulations.scoring import FUSED, Examiner, Snapshot
+from fedslide.simulations.scoring import FUSED, HIT_HEAD, Examiner, Snapshot
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def run_trial(trial: Trial, advance: Callable[[float], None]) -> Outcome:
         )
 
     untrained = None
-    if model.network and len(history) > 1:
+    if model.network and HIT_HEAD in history[0] and len(history) > 1:
         untrained = examiner.untrained(model, Learner.seeded(model.network.architecture, 0, seed).network)
     heads = {head: examiner.summarise([stage[head] for stage in history], arrivals, untrained) for head in history[0]}
     by_stage = []

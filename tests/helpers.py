@@ -56,7 +56,13 @@ def teach(federation, slides, spec, order=("nsclc", "rcc")):
 
 
 def slide(patient, label="LUAD", task="nsclc", number=0):
-    return Slide(slide_id=f"{patient}-{task}-{label}-{number}", patient=patient, task=task, label=label, path="unread")
+    return Slide(
+        slide_id=f"{patient}-{task}-{label}-{number}",
+        patient=patient,
+        task=task,
+        label=label,
+        path=f"{patient}{task}{label}{number}",
+    )
 
 
 def children_of(daemon):

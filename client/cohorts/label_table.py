@@ -12,8 +12,13 @@ from fedslide.common.tasks.task import plain
 
 TABLE_NAMES = ("labels.csv", "labels.tsv", "labels.xlsx")
 REQUIRED = ("slide_id", "label")
-# CLAM's and STAMP's names, which serve where ours is absent.
-OTHER_NAMES = {"slide_id": ("filename", "slide"), "patient_id": ("case_id", "patient")}
+# CLAM's, STAMP's and AI4SkIN's names, which serve where ours is absent.
+OTHER_NAMES = {
+    "slide_id": ("filename", "slide", "wsi"),
+    "patient_id": ("case_id", "patient"),
+    "label": ("subtype",),
+    "site": ("center", "centre"),
+}
 
 Cells = list[tuple[int, list[str]]]
 
@@ -42,7 +47,11 @@ def column_name(header: str) -> str:
 def find_table(cohort: Path) -> Path:
     if not cohort.is_dir():
         raise InputError(f"{cohort} is not a folder. A cohort is a folder with labels.csv and features/ or slides/.")
-    found = sorted(path for path in cohort.iterdir() if path.name.lower() in TABLE_NAMES)
+    # Excel's lock files start with ~, and macOS's with a dot.
+    named = sorted(
+        path for path in cohort.iterdir() if path.name.lower().endswith(TABLE_NAMES) and path.name[0] not in "~."
+    )
+    found = [path for path in named if path.name.lower() in TABLE_NAMES] or named
     if not found:
         raise InputError(f"{cohort} has no labels.csv. Add one with the columns slide_id and label.")
     if len(found) > 1:

@@ -16,6 +16,8 @@ class Slide(Record):
     """The slide's bag or, until it is extracted, the slide itself."""
     mpp: float | None = None
     site: str | None = None
+    centre: str | None = None
+    """Where it came from, if a site holds several centres' slides."""
     fold: int | None = None
     place: str = ""
     """The table and row that list it, for messages."""

@@ -1,7 +1,9 @@
 """`site doctor`: each thing that can stop a site, checked apart."""
 
 import shutil
+import sqlite3
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fedslide.client.daemon.contact import CHECKS, ContactError, greet
@@ -17,8 +19,14 @@ class Finding(NamedTuple):
     text: str = ""
 
 
-def diagnose(site: SiteFolder) -> list[Finding]:
-    return [*_check_contact(site), _check_encoder(site), _check_disk(site)]
+def diagnose(folder: Path) -> list[Finding]:
+    try:
+        site = SiteFolder(folder)
+        return [*_check_contact(site), _check_encoder(site), _check_disk(folder)]
+    except sqlite3.OperationalError:  # On a disk that is quite full, the store does not even open.
+        if (disk := _check_disk(folder)).state == "ok":
+            raise
+        return [*(Finding(check, "not checked") for check in (*CHECKS, "encoder")), disk]
 
 
 def _check_contact(site: SiteFolder) -> list[Finding]:
@@ -46,8 +54,8 @@ def _check_encoder(site: SiteFolder) -> Finding:
     return Finding("encoder", "ok", f"{encoder.name} ({encoder.licence})")
 
 
-def _check_disk(site: SiteFolder) -> Finding:
-    free = shutil.disk_usage(site.path).free
+def _check_disk(folder: Path) -> Finding:
+    free = shutil.disk_usage(folder).free
     if free < LEAST_FREE_BYTES:
-        return Finding("disk", "FAILED", f"Full disk: {free >> 20} MB are free under {site.path}. Free at least 1 GB.")
+        return Finding("disk", "FAILED", f"Full disk: {free >> 20} MB are free under {folder}. Free at least 1 GB.")
     return Finding("disk", "ok", f"{free >> 30} GB free")

@@ -44,7 +44,7 @@ class SiteFolder:
     @property
     def expected(self) -> Origin:
         """What this site's features must match."""
-        return self.ledger.spec() or self.invitation.features
+        return self.ledger.catalogue().spec or self.invitation.features
 
     def recipe(self) -> Recipe:
         return Recipe.matching(self.expected, self.encoder)

@@ -1,7 +1,6 @@
 """`site add`: checking a cohort at once, and handing it to the daemon."""
 
-import hashlib
-import shutil
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,16 +9,15 @@ from typing import NamedTuple
 from fedslide.client.cohorts.cohort import Cohort, check_bags
 from fedslide.client.cohorts.labels import resolve_labels
 from fedslide.client.cohorts.slide import Slide, patients_of
+from fedslide.client.daemon.bags import keep_bags
 from fedslide.client.daemon.contact import ContactError, greet
-from fedslide.client.daemon.extractor import Intake
-from fedslide.client.daemon.folder import BAGS, SiteFolder
+from fedslide.client.daemon.extractor import Intake, pending
+from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.listing import is_bag
 from fedslide.client.slides.scan import Scan
 from fedslide.common.errors import InputError, refuse, suggest
-from fedslide.common.files import make_folder, written_aside
 from fedslide.common.progress import tracked
-from fedslide.common.state_folder import PRIVATE
-from fedslide.common.tasks.task import Subtype, Task, built_in_tasks, find_task, plain
+from fedslide.common.tasks.task import Subtype, Task, built_in_tasks, find_task, load_task, plain
 
 
 class Added(NamedTuple):
@@ -48,9 +46,11 @@ def add_cohort(
         )
     with suppress(ContactError):  # The tasks as last heard will do.
         greet(site, timeout=3)
-    task = find_task(site.ledger.catalogue().tasks, task_name) or find_task(built_in_tasks().values(), task_name)
-    name = task.name if task else Task.from_user({"name": task_name, "classes": {"any": {}}}, "TASK").name
-    slides = cohort.with_files(_of_task(cohort, name, task, new_classes))
+    task_name = load_task(task_name).name if task_name.lower().endswith(".toml") else task_name.strip()
+    slides = cohort.with_files(
+        _of_task(cohort, task_name, find_task(site.ledger.catalogue().tasks, task_name), new_classes)
+    )
+    name = slides[0].task
 
     batched = site.ledger.batched()
     known, sent = {(slide.slide_id, slide.patient): slide for slide in batched}, patients_of(batched)
@@ -59,7 +59,7 @@ def add_cohort(
         [
             f"{slide.place}: this slide is in a batch as {old.class_name}, which cannot change. Remove the row."
             for slide in slides
-            if task and (old := known.get((slide.slide_id, slide.patient))) and old.class_name != slide.class_name
+            if (old := known.get((slide.slide_id, slide.patient))) and old.class_name != slide.class_name
         ]
     )
     to_extract = bool(fresh) and not is_bag(fresh[0].path)
@@ -75,29 +75,36 @@ def add_cohort(
             )
         if fault := spec.mismatch(site.expected):
             raise InputError(f"The bags in {data} have {fault} in this federation. Add the slides, or bags that match.")
-        site.ledger.add(name, [_kept(site, slide) for slide in tracked(fresh, "Copying bags")], spec)
-    repeats = sum(slide.patient in sent for slide in fresh)
+        fresh = keep_bags(site.path, fresh)
+        site.ledger.add(name, fresh, spec)
+    paths = {slide.path for slide in batched}
+    repeats = sum(slide.patient in sent or slide.path in paths for slide in fresh)
     return Added(name, len(fresh), len(patients_of(fresh)), to_extract, len(slides) - len(fresh), repeats)
 
 
-def _of_task(cohort: Cohort, name: str, task: Task | None, new_classes: Sequence[str]) -> list[Slide]:
-    """The table's slides of this task. Their labels are checked if the task is known."""
+def _of_task(cohort: Cohort, name: str, heard: Task | None, new_classes: Sequence[str]) -> list[Slide]:
+    """The table's slides of this task. Until the coordinator's task has been `heard`, they keep their spellings."""
+    if heard is None and not re.fullmatch(r"[^/\\]{1,100}", name):
+        raise InputError(f"{name!r} is not a task's name. Give the name that the coordinator uses, such as nsclc.")
+    like = heard or find_task(built_in_tasks().values(), name)
     listed = cohort.slides()
     slides = [
         s.replace(task=name)
         for s in listed
-        if not s.task or (task.is_called(s.task) if task else plain(s.task) == plain(name))
+        if not s.task or (like.is_called(s.task) if like else plain(s.task) == plain(name))
     ]
     if not slides:
         raise InputError(
             f"{cohort.table.path} has no rows of the task {name!r}. {suggest(name, {s.task for s in listed})}"
         )
-    if task is None:
+    # A built-in task's other spellings, such as "lung", may well name a task of the coordinator's own.
+    if like is None or (heard is None and like.name != plain(name)):
         return slides
     try:
-        return resolve_labels(slides, [task.replace(classes=dict.fromkeys(new_classes, Subtype()) | task.classes)])
+        resolved = resolve_labels(slides, [like.replace(classes=dict.fromkeys(new_classes, Subtype()) | like.classes)])
     except InputError as error:
         raise InputError(f"{error}\nFor a class that the coordinator has yet to add, give --new-class LABEL.") from None
+    return resolved if heard else slides
 
 
 def _check_slides(site: SiteFolder, slides: Sequence[Slide]) -> None:
@@ -111,14 +118,14 @@ def _check_slides(site: SiteFolder, slides: Sequence[Slide]) -> None:
     refuse(problems)
 
 
-def _kept(site: SiteFolder, slide: Slide) -> Slide:
-    """Copy the bag into the site's folder, which must outlive the cohort's: validation bags are read at every stage."""
-    source = Path(slide.path)
-    with source.open("rb") as file:
-        name = hashlib.file_digest(file, "sha256").hexdigest()[:32] + source.suffix.lower()
-    kept = make_folder(site.path / BAGS, mode=0o700) / name
-    if not kept.exists():
-        with written_aside(kept) as aside:
-            aside.touch(mode=PRIVATE)
-            shutil.copyfile(source, aside)
-    return slide.replace(path=str(kept.relative_to(site.path)))
+def drop_task(site: SiteFolder, task: str) -> int:
+    """Forget a task's slides that are in no batch yet, and count them."""
+    with site.store.transaction():
+        dropped = site.ledger.drop(task)
+        for number, intake in pending(site).items():
+            if plain(intake.task) == plain(task):
+                site.store.put(intake.replace(done=True), number)
+                dropped += len(intake.slides)
+    if not dropped:
+        raise InputError(f"No slides of {task!r} are waiting. `fedslide site status` lists those that are.")
+    return dropped

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator
 
-from fedslide.client.daemon.extractor import Intake
-from fedslide.client.daemon.folder import BAGS, SiteFolder, Trouble
+from fedslide.client.daemon.extractor import EXTRACTING, Intake
+from fedslide.client.daemon.folder import SiteFolder, Trouble
 from fedslide.client.ledger import Batch, Progress, Seal
 from fedslide.common.records import Record
 from fedslide.common.supervisor import daemon_is_running
@@ -61,23 +61,29 @@ def read_status(site: SiteFolder) -> Status:
         round=progress.round if in_stage else None,
         batches=tuple(_batches(site, progress)),
         waiting=tuple(waiting),
-        problems=(*(trouble.text for trouble in store.all(Trouble)), *(why for i in intakes for why in i.left_out)),
+        problems=(*(trouble.text for trouble in store.all(Trouble)), *_left_out(intakes)),
     )
+
+
+def _left_out(intakes: list[Intake]) -> list[str]:
+    """Why slides gave no bag, unless they have been added again since."""
+    reasons: dict[str, str] = {}
+    for intake in intakes:
+        again = {slide.slide_id for slide in intake.slides}
+        reasons = {name: why for name, why in reasons.items() if name not in again} | intake.left_out
+    return list(reasons.values())
 
 
 def _extraction(site: SiteFolder, running: bool) -> str:
     if not running:
         return "to be extracted once the daemon runs"
-    return f"being extracted; the site has made {sum(1 for _ in (site.path / BAGS).glob('*/*.h5'))} bags so far"
+    return f"being extracted; {sum(1 for _ in (site.path / EXTRACTING).glob('*/*/*.h5'))} are done"
 
 
 def _batches(site: SiteFolder, progress: Progress) -> Iterator[BatchStatus]:
-    expected = site.ledger.catalogue().spec
     for batch in site.store.all(Batch):
         if seal := site.store.get(Seal, batch.number):
             state = f"in release {seal.release}"
-        elif expected and (fault := batch.spec.mismatch(expected)):
-            state = f"refused: its features have {fault}"
         else:
             state = f"in stage {progress.stage}" if batch.number in progress.batches else "waiting for a stage"
         yield BatchStatus(number=batch.number, task=batch.task, patients=batch.offer().patients, state=state)

@@ -2,17 +2,18 @@
 
 import hashlib
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import h5py
 from filelock import FileLock
+from pydantic import BeforeValidator
 
-from fedslide.client.listing import parts_of
+from fedslide.client.listing import parts_of, printable
 from fedslide.common.errors import refuse
 from fedslide.common.feature_spec import FeatureSpec, Origin
 from fedslide.common.files import make_folder, stamp, write_file
@@ -38,7 +39,7 @@ class Outcome(Record):
     slide_id: str
     status: Literal["ok", "empty", "failed"]
     regions: int = 0
-    reason: str = ""
+    reason: Annotated[str, BeforeValidator(printable)] = ""
 
 
 class Note(Record):
@@ -47,6 +48,7 @@ class Note(Record):
     outcome: Outcome
     origin: Origin
     source: str
+    path: str
     time: float
 
 
@@ -70,9 +72,17 @@ class BagFolder:
         """The system drops it when its process dies, so a killed run leaves no claim behind."""
         return FileLock(self.work_file(slide_id, "lock"), thread_local=False)
 
-    def check_unmixed(self, slide_ids: Iterable[str]) -> None:
-        """Refuse a run that would leave two kinds of features in the folder, or overwrite another tool's."""
-        replaced, problems = {self.bag(slide_id) for slide_id in slide_ids}, []
+    def check_nothing_is_lost(self, sources: Sequence[Source]) -> None:
+        """Refuse a run that would leave two kinds of features in the folder, or overwrite another tool's or slide's."""
+        replaced, problems = {self.bag(source.slide_id) for source in sources}, []
+        for source in sources:
+            note = self._note(self.work_file(source.slide_id, "json"))
+            if note and note.outcome.status == "ok" and self.bag(source.slide_id).exists():
+                other = Path(note.path)
+                if other.exists() and other != source.path.resolve() and note.source != source.stamp:
+                    problems.append(
+                        f"{source.path} and {other}, which is extracted here, have the same slide id. Rename one."
+                    )
         for path in sorted(self.path.glob("*.h5")):
             try:
                 spec, _ = _read_stamps(path)
@@ -103,7 +113,13 @@ class BagFolder:
     def record(self, source: Source, outcome: Outcome) -> None:
         if outcome.status != "ok":
             self._retire(source.slide_id)
-        note = Note(outcome=outcome, origin=self.origin, source=source.stamp, time=time.time())
+        note = Note(
+            outcome=outcome,
+            origin=self.origin,
+            source=source.stamp,
+            path=printable(str(source.path.resolve())),
+            time=time.time(),
+        )
         write_file(self.work_file(source.slide_id, "json"), note.to_bytes())
 
     def _retire(self, slide_id: str) -> None:

@@ -41,7 +41,7 @@ def extract(
 
     devices = choose_devices(device)
     folder = BagFolder(Path(out), recipe.origin)
-    folder.check_unmixed(source.slide_id for source in sources)
+    folder.check_nothing_is_lost(sources)
     outcomes = Pipeline(recipe, folder, devices, fp32).run(sources)
     with folder.lock(""):
         _write_summary(folder)

@@ -7,7 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from fedslide.client.cohorts.slide import Slide
 from fedslide.common.bags import Bag
+from fedslide.common.seeds import derive_seed
 from fedslide.common.tasks.task import ClassName
 from fedslide.common.tensor_records import TensorRecord
 
@@ -27,16 +29,17 @@ class Shelf(TensorRecord):
     has_patches: Tensor  # [N]
     gradients: Tensor  # [N, width], the unit embedding of the region's slide
     slides: Tensor  # [N], which slide it came from
+    patients: Tensor  # [N], a hash of that slide's patient
     keys: Tensor  # [N], the lowest stay
 
     @classmethod
-    def of_slide(cls, name: ClassName, bag: Bag, gradient: Tensor, patches: int, generator: torch.Generator) -> Self:
+    def of_slide(cls, slide: Slide, bag: Bag, gradient: Tensor, patches: int, generator: torch.Generator) -> Self:
         """A fifth of a slide's regions, and at least one."""
         count = math.ceil(OFFERED_SHARE * len(bag))
         kept = bag.select(torch.randperm(len(bag), generator=generator)[:count])
         blank = torch.zeros(count, patches, bag.regions.shape[1])
         return cls(
-            name=name,
+            name=slide.class_name,
             seen=1,
             regions_seen=len(bag),
             regions=kept.regions.half(),
@@ -44,6 +47,7 @@ class Shelf(TensorRecord):
             has_patches=torch.full((count,), kept.patches is not None and patches > 0),
             gradients=gradient.half().expand(count, -1),
             slides=torch.zeros(count, dtype=torch.long),
+            patients=torch.full((count,), derive_seed(slide.patient)),
             # Random keys make a reservoir. Adding the rank takes from all slides in turn, so no large one dominates.
             keys=torch.arange(count) + torch.rand(count, generator=generator),
         )
@@ -69,7 +73,7 @@ class Shelf(TensorRecord):
         return Bag(self.regions[rows].float(), patches), self.gradients[rows].float().mean(0)
 
 
-ROW_FIELDS = ("regions", "patches", "has_patches", "gradients", "slides", "keys")
+ROW_FIELDS = ("regions", "patches", "has_patches", "gradients", "slides", "patients", "keys")
 
 
 def restock(shelves: Iterable[Shelf], offered: Iterable[Shelf], capacity: int) -> list[Shelf]:

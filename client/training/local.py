@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedslide.client.training.sampling import regions_per_bag, schedule
+from fedslide.client.training.sampling import regions_per_bag, replay_schedule, schedule
 from fedslide.client.training.step import Material, SiteStep
-from fedslide.common.hit import threads_for
 from fedslide.common.methods.protocol import Method
+from fedslide.common.networks import threads_for
 from fedslide.common.settings import Settings
 
 MAX_GRADIENT_NORM = 5.0
@@ -33,9 +33,13 @@ def train_round(material: Material, method: Method, weights: Tensor, round_numbe
     rate = learning_rate(round_number, settings)
     optimiser = torch.optim.AdamW([vector], rate, weight_decay=settings.weight_decay, eps=EPSILON, fused=True)
     regions = regions_per_bag(material.typical_regions, settings)
+    steps = schedule(len(material.slides), material.brief.sites, settings, rng)
+    replays = replay_schedule(
+        material.memories, material.replay_shares, len(steps), settings.replays_per_step, material.min_patients, rng
+    )
     with threads_for(material.brief.architecture):
-        for chosen in schedule(len(material.slides), material.brief.sites, settings, rng):
-            loss = method.loss(SiteStep(material, chosen, regions, rng, generator))
+        for chosen, replayed in zip(steps, replays, strict=True):
+            loss = method.loss(SiteStep(material, chosen, replayed, regions, rng, generator))
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
             gradient = torch.cat([part.flatten() for part in gradients])
             vector.grad = gradient.mul_((MAX_GRADIENT_NORM / gradient.norm()).clamp_max(1))

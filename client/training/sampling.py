@@ -1,7 +1,10 @@
 """Drawing a step's examples from the stage's slides and from the replay buffer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +14,12 @@ from torch import Tensor
 from fedslide.client.training.buffer import Shelf
 from fedslide.common.bags import Bag
 from fedslide.common.settings import Settings
+
+
+class Replay(NamedTuple):
+    label: int
+    anchor: range
+    """The rows of the stored slide that it starts from."""
 
 
 def regions_per_bag(typical: float, settings: Settings) -> int:
@@ -25,29 +34,51 @@ def pick(available: int, count: int, rng: Generator, start: int = 0) -> Tensor:
     return torch.from_numpy(start + (order[:count] if count <= available else np.resize(order, count)))
 
 
-def schedule(slides: int, sites: int, settings: Settings, rng: Generator) -> Iterator[list[int]]:
+def schedule(slides: int, sites: int, settings: Settings, rng: Generator) -> list[list[int]]:
     """Each step's slides. Every slide is seen in every round, so that an update sums over the whole batch."""
     size = min(settings.bags_per_step, slides)
     steps = math.ceil(max(settings.min_steps / sites, settings.local_epochs * slides / settings.bags_per_step))
     epochs = math.ceil(steps * size / max(slides, 1))
     order = [index for _ in range(epochs) for index in rng.permutation(slides).tolist()]
-    return (order[step * size : (step + 1) * size] for step in range(steps))
+    return [order[step * size : (step + 1) * size] for step in range(steps)]
 
 
-def mixed_slide(shelf: Shelf, regions: int, rng: Generator) -> tuple[Bag, Tensor]:
-    return shelf.pseudo_slide(pick(len(shelf), regions, rng))
+class Memory:
+    """One class's shelf, indexed for drawing pseudo-slides."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+        lengths = shelf.slides.unique_consecutive(return_counts=True)[1].tolist()
+        by_patient = defaultdict(list)
+        owners = shelf.patients.tolist()
+        for start, stop in pairwise(accumulate(lengths, initial=0)):
+            by_patient[owners[start]].append(range(start, stop))
+        self.patients: list[list[range]] = list(by_patient.values())
+        """For each patient, the rows of each of their slides."""
+
+    def mixed_slide(self, anchor: range, regions: int, rng: Generator) -> tuple[Bag, Tensor]:
+        """One of the anchor's regions, among others from the whole class."""
+        rows = pick(len(self.shelf), regions, rng)
+        rows[0] = anchor[rng.integers(len(anchor))]
+        return self.shelf.pseudo_slide(rows)
+
+    def remembered_slide(self, anchor: range, regions: int, rng: Generator) -> tuple[Bag, Tensor]:
+        """The anchor's regions, and its neighbours' where they are too few.
+
+        Mixing a whole class averages away how its slides differ, which makes replay too easy.
+        """
+        length = min(max(len(anchor), regions // 2), len(self.shelf))
+        return self.shelf.pseudo_slide(pick(length, regions, rng, start=min(anchor.start, len(self.shelf) - length)))
 
 
-def remembered_slide(shelf: Shelf, starts: Sequence[int], regions: int, rng: Generator) -> tuple[Bag, Tensor]:
-    """One slide's stored regions, and its neighbours' where they are too few.
-
-    Mixing a whole class averages away how its slides differ, which makes replay too easy.
-    """
-    index = int(rng.integers(len(starts) - 1))
-    length = min(max(starts[index + 1] - starts[index], regions // 2), len(shelf))
-    return shelf.pseudo_slide(pick(length, regions, rng, start=min(starts[index], len(shelf) - length)))
-
-
-def slide_starts(shelf: Shelf) -> list[int]:
-    """Where each slide's regions begin, and where the last one's end."""
-    return [0, *shelf.slides.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()]
+def replay_schedule(
+    memories: Mapping[int, Memory], shares: np.ndarray, steps: int, each: int, min_patients: int, rng: Generator
+) -> list[list[Replay]]:
+    """Each step's replays. A class is drawn `min_patients` patients at a time, so no update rests on fewer."""
+    drawn = []
+    for label in rng.choice(len(shares), math.ceil(steps * each / min_patients), p=shares).tolist() if memories else ():
+        patients = memories[label].patients
+        for patient in rng.choice(len(patients), min_patients, replace=False).tolist():
+            drawn.append(Replay(label, patients[patient][rng.integers(len(patients[patient]))]))
+    order = rng.permutation(len(drawn)).tolist()
+    return [[drawn[index] for index in order[step::steps]] for step in range(steps)]

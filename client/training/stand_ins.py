@@ -25,13 +25,21 @@ class StandIns:
             odds.cumsum(1) / odds.sum(1, keepdims=True) for odds in (anywhere, elsewhere)
         )
 
+        # A batch has references once it is sealed.
+        is_here = (np.array(population.sites) == site) & ~population.references.any(1).numpy()
+        self.absent = sorted(np.flatnonzero(~is_here).tolist(), key=self._tasks.__getitem__)
+        """The rows whose real slides this site cannot read."""
+
     def choose(self, contrasted: Sequence[int], rehearsed: Sequence[int], rng: Generator) -> list[int]:
         """Rows of the population: another centre's for each contrasted class, any centre's for each rehearsed one."""
         thresholds = np.concatenate([self._elsewhere[list(contrasted)], self._anywhere[list(rehearsed)]])
         return sorted((thresholds > rng.random((len(thresholds), 1))).argmax(1).tolist(), key=self._tasks.__getitem__)
 
     def draw(self, rows: Sequence[int], regions: int, patches: int, generator: torch.Generator) -> list[Bag]:
-        """A slide mean, regions about it and patches about each region. `rows` are in order of task."""
+        """A slide mean, regions about it and patches about each region. `rows` are in order of task.
+
+        With no regions, a bag is its slide mean alone.
+        """
         by_task = defaultdict(list)
         for row in rows:
             by_task[self._tasks[row]].append(row)
@@ -39,6 +47,9 @@ class StandIns:
         for task, of_task in by_task.items():
             variation, count = self.population.variation[task], len(of_task)
             slides = self.population.means[of_task] + variation.slides.draw(count, generator)
+            if not regions:
+                bags += map(Bag, slides[:, None])
+                continue
             drawn = scale_rows(
                 slides[:, None] + variation.regions.draw(count * regions, generator).view(count, regions, -1)
             )

@@ -1,18 +1,20 @@
 """What a site holds through a stage, and the view of it that a method gets in each step."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import cache, cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedslide.client.cohorts.slide import Slide
+from fedslide.client.ledger import Profile
 from fedslide.client.training.buffer import Shelf
-from fedslide.client.training.sampling import mixed_slide, pick, remembered_slide, slide_starts
+from fedslide.client.training.sampling import Memory, Replay, pick
 from fedslide.client.training.stand_ins import StandIns
 from fedslide.common.bags import Bag, Stack
-from fedslide.common.hit import Output
+from fedslide.common.classifier import Output
 from fedslide.common.learner import Learner
 from fedslide.common.messages import Brief
 from fedslide.common.methods.protocol import Examples
@@ -23,7 +25,7 @@ class Material:
 
     def __init__(
         self,
-        site: str,
+        site: Profile,
         brief: Brief,
         slides: Sequence[Slide],
         shelves: Sequence[Shelf],
@@ -31,21 +33,32 @@ class Material:
         device: torch.device,
     ) -> None:
         self.brief, self.slides, self.load, self.device = brief, slides, load, device
+        self.pools = brief.architecture.kind != "hit"
+        if self.pools:  # The network sees only a bag's mean, so that is all that is kept of it.
+            self.load = cache(lambda path: Bag(load(path).regions.mean(0, keepdim=True)))
         self.learner = Learner(brief.architecture, len(brief.classes), brief.text_width).to(device)
         self.prototypes = (torch.zeros(0, 0) if brief.prototypes is None else brief.prototypes).to(device)
         self.patients = torch.tensor(brief.patients, dtype=torch.float32, device=device)
-        self.stand_ins = StandIns(brief.population, brief.classes, site) if brief.population else None
+        self.stand_ins = StandIns(brief.population, brief.classes, site.name) if brief.population else None
 
         self.labels = [brief.classes.index(slide.class_name) for slide in slides]
-        self.shelves = {brief.classes.index(shelf.name): shelf for shelf in shelves if len(shelf)}
-        self.starts = {label: slide_starts(shelf) for label, shelf in self.shelves.items()}
+        self.cells: dict[tuple[int, str | None], list[int]] = defaultdict(list)
+        """The slides of each class from each centre."""
+        for index, slide in enumerate(slides):
+            self.cells[self.labels[index], slide.centre].append(index)
+        self.min_patients = site.min_patients
+        memories = {brief.classes.index(shelf.name): Memory(shelf) for shelf in shelves}
+        self.memories = {
+            label: memory for label, memory in memories.items() if len(memory.patients) >= site.min_patients
+        }
+        self.shelves = {label: memory.shelf for label, memory in self.memories.items()}
         self.real_shares = _shares(np.bincount(np.array(self.labels, dtype=int), minlength=len(brief.classes)))
         seen = [self.shelves[label].seen if label in self.shelves else 0 for label in range(len(brief.classes))]
         self.replay_shares = _shares(np.array(seen))
         # Real, replayed and synthetic bags are all of one length, so that length gives none of them away.
-        lengths = [len(load(slide.path)) for slide in slides[:: len(slides) // 32 + 1]]
+        lengths = [len(self.load(slide.path)) for slide in slides[:: len(slides) // 32 + 1]]
         lengths += [shelf.regions_seen // shelf.seen for shelf in self.shelves.values()]
-        self.typical_regions = float(np.mean(lengths))
+        self.typical_regions = float(np.mean(lengths or [1]))
 
     @property
     def numbers(self) -> int:
@@ -66,6 +79,7 @@ class SiteStep:
         self,
         material: Material,
         chosen: Sequence[int],
+        replays: Sequence[Replay],
         regions: int,
         rng: np.random.Generator,
         generator: torch.Generator,
@@ -75,45 +89,61 @@ class SiteStep:
         self.patients = material.patients
         self.prototypes = material.prototypes
         self.aligner: nn.Module = material.learner.aligner
-        whole = [material.load(material.slides[index].path) for index in chosen]
-        bags = [bag.select(pick(len(bag), regions, rng)) for bag in whole]
-        self.real = self._examples(bags, [material.labels[index] for index in chosen], material.real_shares)
+        self._chosen, self._replays = chosen, replays
+
+    @cached_property
+    def real(self) -> Examples:
+        return self._real(self._chosen)
+
+    def _real(self, chosen: Sequence[int]) -> Examples:
+        material = self._material
+        bags = [material.load(material.slides[index].path) for index in chosen]
+        if not material.pools:
+            bags = [bag.select(pick(len(bag), self._regions, self._rng)) for bag in bags]
+        return self._examples(bags, [material.labels[index] for index in chosen], material.real_shares)
+
+    def every_class_and_centre(self) -> tuple[Examples, Examples]:
+        count, cells = self.settings.bags_per_centre, self._material.cells.values()
+        picked = [cell[index] for cell in cells for index in pick(len(cell), count, self._rng).tolist()]
+        real = self._real([*self._chosen, *picked])
+        rows = [row for row in self._source.absent for _ in range(count)]
+        labels = self._source.population.labels[rows].numpy()
+        return real, self._drawn(rows, np.bincount(labels, minlength=len(self.patients)))
 
     def replay(self) -> Examples:
-        return self._replayed(lambda label: mixed_slide(self._material.shelves[label], self._regions, self._rng))
+        return self._replayed(Memory.mixed_slide)
 
     def replay_slides(self) -> Examples:
-        shelves, starts = self._material.shelves, self._material.starts
-        return self._replayed(lambda label: remembered_slide(shelves[label], starts[label], self._regions, self._rng))
+        return self._replayed(Memory.remembered_slide)
 
-    def _replayed(self, draw: Callable[[int], tuple[Bag, Tensor]]) -> Examples:
-        shares = self._material.replay_shares
-        if not shares.any():
-            return self._examples([], [], shares)
-        labels = self._rng.choice(len(shares), self.settings.replays_per_step, p=shares).tolist()
-        bags, gradients = zip(*map(draw, labels), strict=True)
-        return self._examples(bags, labels, shares, torch.stack(gradients))
+    def _replayed(self, draw: Callable[[Memory, range, int, np.random.Generator], tuple[Bag, Tensor]]) -> Examples:
+        drawn = [
+            draw(self._material.memories[label], anchor, self._regions, self._rng) for label, anchor in self._replays
+        ]
+        gradients = torch.stack([gradient for _, gradient in drawn]) if drawn else None
+        labels = [replay.label for replay in self._replays]
+        return self._examples([bag for bag, _ in drawn], labels, self._material.replay_shares, gradients)
+
+    @property
+    def _source(self) -> StandIns:
+        assert self._material.stand_ins is not None, "stand-ins need a method that uses statistics"
+        return self._material.stand_ins
 
     def stand_ins(self, labels: Tensor) -> Examples:
-        source, brief = self._material.stand_ins, self._material.brief
-        assert source is not None, "stand-ins need a method that uses statistics"
-        contrasted = sorted(set(labels.tolist()))
-        rehearsed = self._rng.integers(len(brief.classes), size=self.settings.stand_ins_per_step).tolist()
-        rows = source.choose(contrasted, rehearsed, self._rng)
-        bags = source.draw(rows, self._regions, brief.architecture.patches, self._generator)
-        expected = np.full(len(brief.classes), len(rehearsed) / len(brief.classes))
+        classes, contrasted = len(self.patients), sorted(set(labels.tolist()))
+        rehearsed = self._rng.integers(classes, size=self.settings.stand_ins_per_step).tolist()
+        expected = np.full(classes, len(rehearsed) / classes)
         expected[contrasted] += 1
-        population = source.population
+        return self._drawn(self._source.choose(contrasted, rehearsed, self._rng), expected)
+
+    def _drawn(self, rows: list[int], expected: np.ndarray) -> Examples:
+        regions, population = 0 if self._material.pools else self._regions, self._source.population
+        bags = self._source.draw(rows, regions, self._material.brief.architecture.patches, self._generator)
         return self._examples(bags, population.labels[rows].tolist(), _shares(expected), population.references[rows])
 
     def forward(self, *examples: Examples, described: int = 0) -> Sequence[Output]:
         stack = Stack.of([bag for part in examples for bag in part.bags], self._material.device)
-        if self.settings.slide_noise:
-            # One shift for all of a bag's rows, as a change of stain or scanner would give.
-            shape = (len(stack.regions), 1, stack.regions.shape[2])
-            shift = (self.settings.slide_noise * torch.randn(shape, generator=self._generator)).to(stack.regions.device)
-            patches = None if stack.patches is None else stack.patches + shift[:, None]
-            stack = replace(stack, regions=stack.regions + shift, patches=patches)
+        stack = stack.shifted(self.settings.slide_noise, self._generator)
         sizes = [len(part.bags) for part in examples]
         fields = (field.split(sizes) for field in self._material.learner.network(stack, described))
         return [Output(*part) for part in zip(*fields, strict=True)]

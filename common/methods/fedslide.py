@@ -15,6 +15,7 @@ OVLA_REGIONS = 3
 
 class FedSlide(Method):
     defaults = Settings(min_steps=32, replay_weight=1)
+    has_closed_form = True
     uses_text = True
     uses_statistics = True
     keeps_regions = True

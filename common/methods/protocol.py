@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 from torch import Tensor, nn
 
 from fedslide.common.bags import Bag
-from fedslide.common.hit import Output
+from fedslide.common.classifier import Kind, Output
 from fedslide.common.settings import Settings
 
 
@@ -50,6 +50,9 @@ class Step(Protocol):
     def stand_ins(self, labels: Tensor) -> Examples:
         """Synthetic bags: another centre's for each class in `labels`, and a few of any class."""
 
+    def every_class_and_centre(self) -> tuple[Examples, Examples]:
+        """The step's real bags, and some of each class from each centre: real if they are here, else stand-ins."""
+
     def forward(self, *examples: Examples, described: int = 0) -> Sequence[Output]:
         """Run all the examples through HIT together, and give each one's output."""
 
@@ -58,11 +61,14 @@ class Method:
     """A way to learn. The flags say what the two sides exchange and keep for it."""
 
     defaults: ClassVar[Settings] = Settings()
+    network: ClassVar[Kind | None] = "hit"
+    """Any other than HIT classifies by the nearest class mean."""
     trains_network: ClassVar[bool] = True
+    has_closed_form: ClassVar[bool] = False
     uses_text: ClassVar[bool] = False
     """The coordinator keeps text prototypes."""
     uses_statistics: ClassVar[bool] = False
-    """Sites send cohort statistics. They give the closed-form head and, with a network, stand-ins and references."""
+    """Sites send cohort statistics, for the closed-form head and for stand-ins."""
     keeps_regions: ClassVar[bool] = False
     """When a batch is sealed, its site offers regions to the replay buffer."""
     rehearses_everywhere: ClassVar[bool] = False

@@ -4,5 +4,7 @@ from fedslide.common.methods.protocol import Method
 
 
 class Statistics(Method):
+    network = None
     trains_network = False
+    has_closed_form = True
     uses_statistics = True

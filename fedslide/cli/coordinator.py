@@ -18,10 +18,14 @@ Patience = Annotated[
     float | None,
     typer.Option("--patience", metavar="SECONDS", help="How long a stage waits for a lost site. At first 600."),
 ]
+Answer = Annotated[
+    float | None,
+    typer.Option("--longest-answer", metavar="SECONDS", help="How long a site may work on one request. At first 6 h."),
+]
 
 
-def _timing(gather: float | None, patience: float | None) -> dict[str, object]:
-    given = {"gather_seconds": gather, "patience_seconds": patience}
+def _timing(gather: float | None, patience: float | None, answer: float | None) -> dict[str, object]:
+    given = {"gather_seconds": gather, "patience_seconds": patience, "answer_seconds": answer}
     return {name: seconds for name, seconds in given.items() if seconds is not None}
 
 
@@ -34,11 +38,14 @@ def init(
     tiling: Tiling = "regions",
     macenko: Macenko = False,
     input_size: InputSize = None,
-    method: Annotated[str, typer.Option(metavar="NAME", help="fedslide, adafgrad or statistics.")] = "fedslide",
+    method: Annotated[
+        str, typer.Option(metavar="NAME", help="fedslide, adafgrad, statistics, scda or simpleshot.")
+    ] = "fedslide",
     changes: Changes = None,
     seed: Seed = 0,
     gather: Gather = None,
     patience: Patience = None,
+    answer: Answer = None,
     certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="The institution's own certificate.")] = None,
     key: Annotated[Path | None, typer.Option(metavar="FILE", help="That certificate's key.")] = None,
     authority: Annotated[
@@ -53,7 +60,7 @@ def init(
     if own is None and (authority or certificate or key):
         raise InputError("Give --certificate, --key and --authority together, or none of them.")
     origin = choose_origin(encoder, features_from, tiling, macenko, input_size)
-    settings, timing = parse_changes(changes), _timing(gather, patience)
+    settings, timing = parse_changes(changes), _timing(gather, patience, answer)
     invitation = create(
         folder, address, origin, method=method, changes=settings, seed=seed, timing=timing, own_certificates=own
     )
@@ -87,13 +94,14 @@ def run(
     ] = None,
     gather: Gather = None,
     patience: Patience = None,
+    answer: Answer = None,
 ) -> None:
     """Serve the federation until stopped."""
     from fedslide.common.supervisor import start_logging
     from fedslide.server.daemon.run import run
 
     start_logging()
-    run(folder, listen, _timing(gather, patience))
+    run(folder, listen, _timing(gather, patience, answer))
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The `fedslide` command. Each command imports its work when it runs, so that `--help` is instant."""
 
 import errno
+import sqlite3
 import sys
 
 import typer
@@ -18,7 +19,9 @@ app = typer.Typer(
 app.command()(research.demo)
 app.command()(slides.extract)
 app.command()(research.simulate)
+app.command()(research.centres)
 app.command()(slides.predict)
+app.command()(slides.adapt)
 app.add_typer(coordinator.app, name="coordinator")
 app.add_typer(site.app, name="site")
 
@@ -35,6 +38,9 @@ def main() -> None:
         app(prog_name="fedslide")
     except InputError as error:
         print(error, file=sys.stderr)
+        sys.exit(2)
+    except sqlite3.OperationalError as error:
+        print(f"The state cannot be read or written ({error}). Check the disk's free space.", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.EISDIR):

@@ -17,6 +17,12 @@ Seed = Annotated[int, typer.Option(metavar="N", help="Seeds every random draw.")
 Encoder = Annotated[
     str | None, typer.Option(metavar="NAME", help=f"{', '.join(ENCODERS)}, or a folder. By default {DEFAULT_ENCODER}.")
 ]
+AllowedEncoder = Annotated[
+    str | None,
+    typer.Option("--encoder", metavar="NAME", help="Needed for slides only if the encoder is titan or a folder."),
+]
+Cohort = Annotated[Path, typer.Option(metavar="COHORT", help="A folder with labels.csv and slides/ or features/.")]
+ScenarioTiling = Annotated[str | None, typer.Option(metavar="|".join(TILINGS), help="By default the scenario's.")]
 Tiling = Annotated[str, typer.Option(metavar="|".join(TILINGS), help="ADaFGrad's tiling, or SCDA's.")]
 Macenko = Annotated[bool, typer.Option("--macenko", help="Normalise stains before encoding.")]
 InputSize = Annotated[int | None, typer.Option(metavar="PIXELS", help="A smaller input for resnet50 or dinov2-small.")]

@@ -14,8 +14,8 @@ from fedslide.cli.options import (
     InputSize,
     Macenko,
     Out,
+    ScenarioTiling,
     Seed,
-    Tiling,
     parse_changes,
 )
 from fedslide.cli.output import print_table
@@ -23,6 +23,16 @@ from fedslide.common.errors import PROBLEMS_SHOWN, InputError
 
 if TYPE_CHECKING:
     from fedslide.simulations.results import Results
+
+Scenario = Annotated[str, typer.Argument(help="tcga6, ai4skin, tcga6-skin, auto, or a TOML file.")]
+Data = Annotated[Path | None, typer.Option(metavar="COHORT", help="Without it, a synthetic cohort is used.")]
+Folds = Annotated[str | None, typer.Option(metavar="0,1", help="The test folds to run. By default all.")]
+FoldColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column of folds, if not fold.")]
+SiteColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column of sites, if not site.")]
+Jobs = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Runs side by side. By default one a core, up to 8.")
+]
+METHODS_HELP = "fedslide (the default), adafgrad, statistics, scda, simpleshot, joint or finetune. Repeatable."
 
 
 def demo(out: Out = Path("out/demo"), device: Device = "auto") -> None:
@@ -33,38 +43,27 @@ def demo(out: Out = Path("out/demo"), device: Device = "auto") -> None:
 
 
 def simulate(
-    scenario: Annotated[str, typer.Argument(help="tcga6, auto, or a TOML file.")],
+    scenario: Scenario,
     out: Out,
-    data: Annotated[Path | None, typer.Option(metavar="COHORT", help="Without it, a synthetic cohort is used.")] = None,
-    method: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME", help="fedslide (the default), adafgrad, statistics, joint or finetune. Repeatable."
-        ),
-    ] = None,
-    folds: Annotated[str | None, typer.Option(metavar="0,1", help="The test folds to run. By default all.")] = None,
-    fold_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of folds, if not fold.")] = None,
-    site_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of sites, if not site.")] = None,
+    data: Data = None,
+    method: Annotated[list[str] | None, typer.Option(metavar="NAME", help=METHODS_HELP)] = None,
+    folds: Folds = None,
+    fold_column: FoldColumn = None,
+    site_column: SiteColumn = None,
     pooled: Annotated[bool, typer.Option("--pooled", help="Put all slides at one site.")] = False,
     seed: Seed = 0,
     device: Device = "auto",
     encoder: Encoder = None,
-    tiling: Tiling = "regions",
+    tiling: ScenarioTiling = None,
     macenko: Macenko = False,
     input_size: InputSize = None,
     features_from: FeaturesFrom = None,
     changes: Changes = None,
     tuning: Annotated[bool, typer.Option("--tuning", help="Score on patients held out of the training folds.")] = False,
-    jobs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Runs side by side. By default one a core, up to 8.")
-    ] = None,
+    jobs: Jobs = None,
 ) -> None:
     """Replay a federation on one machine, and score it."""
-    try:
-        numbers = None if folds is None else [int(fold) for fold in folds.split(",")]
-    except ValueError:
-        raise InputError(f"--folds {folds} is not a list of numbers. Write it like --folds 0,1.") from None
-    settings = parse_changes(changes)
+    numbers, settings = _parse_folds(folds), parse_changes(changes)
     from fedslide.simulations.simulate import simulate
 
     results = simulate(
@@ -92,6 +91,41 @@ def simulate(
         print(f"Left out: {slide.reason}", file=sys.stderr)
     if any(slide.status == "failed" for slide in results.left_out):
         raise typer.Exit(1)
+
+
+def centres(
+    out: Out,
+    scenario: Scenario = "auto",
+    data: Data = None,
+    folds: Folds = None,
+    fold_column: FoldColumn = None,
+    site_column: SiteColumn = None,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Draws of the new centre's slides.")] = 5,
+    seed: Seed = 0,
+    device: Device = "auto",
+    encoder: Encoder = None,
+    tiling: ScenarioTiling = None,
+    input_size: InputSize = None,
+    changes: Changes = None,
+    jobs: Jobs = None,
+) -> None:
+    """Redo the SCDA paper's experiments: across centres, with few slides, and in the embedding."""
+    numbers, settings = _parse_folds(folds), parse_changes(changes)
+    from fedslide.simulations.centres.experiments import study_centres, transfer_table
+    from fedslide.simulations.study import Reading
+
+    reading = Reading(data, numbers, fold_column, site_column, encoder=encoder, tiling=tiling, input_size=input_size)
+    findings = study_centres(scenario, out, reading, seeds, seed, device, jobs, settings)
+    print(f"bACC on {findings.data} data")
+    print_table(*transfer_table(findings), 2)
+    print(f"Report: {out / 'centres.html'}")
+
+
+def _parse_folds(folds: str | None) -> list[int] | None:
+    try:
+        return None if folds is None else [int(fold) for fold in folds.split(",")]
+    except ValueError:
+        raise InputError(f"--folds {folds} is not a list of numbers. Write it like --folds 0,1.") from None
 
 
 def _print_results(results: "Results", out: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedslide.cli.options import Device, FeaturesFrom, Json
+from fedslide.cli.options import AllowedEncoder, Cohort, Device, FeaturesFrom, Json
 from fedslide.cli.output import print_section, print_table
 
 app = typer.Typer(help="Take part in a federation.", no_args_is_help=True, rich_markup_mode=None)
@@ -18,9 +18,7 @@ def init(
     invitation: Annotated[Path, typer.Option(metavar="FILE", help="The coordinator's invitation.toml.")],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="What the federation will call this site.")],
     min_patients: Annotated[int, typer.Option(metavar="N", help="The fewest patients in any sum that leaves.")] = 5,
-    encoder: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Needed only if the federation's encoder is titan or a folder.")
-    ] = None,
+    encoder: AllowedEncoder = None,
 ) -> None:
     """Make a site's folder, its key and its request to join."""
     from fedslide.client.daemon.folder import REQUEST, create
@@ -37,7 +35,7 @@ def init(
 def add(
     folder: Folder,
     task: str,
-    data: Annotated[Path, typer.Option(metavar="COHORT", help="A folder with labels.csv and slides/ or features/.")],
+    data: Cohort,
     features_from: FeaturesFrom = None,
     one_slide_per_patient: Annotated[
         bool, typer.Option("--one-slide-per-patient", help="For a table without patient_id.")
@@ -62,6 +60,15 @@ def add(
     print_section(
         ("Waiting", "Class", "Slides", "Why"), [entry for entry in site.ledger.withheld() if entry.task == added.task]
     )
+
+
+@app.command()
+def drop(folder: Folder, task: str) -> None:
+    """Forget a task's slides that are in no batch yet."""
+    from fedslide.client.daemon.folder import SiteFolder
+    from fedslide.client.daemon.intake import drop_task
+
+    print(f"Dropped {drop_task(SiteFolder(folder), task)} slides.")
 
 
 @app.command()
@@ -102,9 +109,8 @@ def status(folder: Folder, json: Json = False) -> None:
 def doctor(folder: Folder) -> None:
     """Check the connection, the encoder and the disk, and say what to put right."""
     from fedslide.client.daemon.doctor import diagnose
-    from fedslide.client.daemon.folder import SiteFolder
 
-    findings = diagnose(SiteFolder(folder))
+    findings = diagnose(folder)
     print_table(("Check", "State", ""), findings)
     if any(finding.state == "FAILED" for finding in findings):
         raise typer.Exit(1)

@@ -8,9 +8,22 @@ from typing import Annotated
 
 import typer
 
-from fedslide.cli.options import Device, Encoder, FeaturesFrom, InputSize, Macenko, Mpp, Out, Tiling
+from fedslide.cli.options import (
+    AllowedEncoder,
+    Cohort,
+    Device,
+    Encoder,
+    FeaturesFrom,
+    InputSize,
+    Macenko,
+    Mpp,
+    Out,
+    Tiling,
+)
 from fedslide.common.encoders.table import DEFAULT_ENCODER
 from fedslide.common.errors import PROBLEMS_SHOWN
+
+Model = Annotated[Path, typer.Argument(help="A model's .safetensors file, or a site's folder.")]
 
 
 def extract(
@@ -44,15 +57,12 @@ def extract(
 
 
 def predict(
-    model: Annotated[Path, typer.Argument(help="A model's .safetensors file, or a site's folder.")],
+    model: Model,
     inputs: Annotated[list[Path], typer.Argument(metavar="SLIDE_OR_FEATURES_OR_FOLDER...")],
     out: Out,
     task: Annotated[str | None, typer.Option(metavar="NAME", help="Answer among this task's classes only.")] = None,
     features_from: FeaturesFrom = None,
-    encoder: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Needed for slides only if the model's encoder is titan or a folder."),
-    ] = None,
+    encoder: AllowedEncoder = None,
     mpp: Mpp = None,
     device: Device = "auto",
 ) -> None:
@@ -63,6 +73,21 @@ def predict(
         model, inputs, out, task=task, features_from=features_from, encoder=encoder, mpp=mpp, device=device
     )
     _finish([(answer.status, answer.reason) for answer in answers], str(out / "predictions.csv"))
+
+
+def adapt(
+    model: Model,
+    data: Cohort,
+    out: Annotated[Path, typer.Option(metavar="MODEL2", help="The file to write.")],
+    features_from: FeaturesFrom = None,
+    encoder: AllowedEncoder = None,
+    device: Device = "auto",
+) -> None:
+    """Fit a released model to this hospital, with a few labelled slides a class. Nothing is sent anywhere."""
+    from fedslide.client.adapt import adapt
+
+    adapt(model, data, out, features_from=features_from, encoder=encoder, device=device)
+    print(f"Wrote {out}. It holds data of this hospital's patients and is marked local: do not share it.")
 
 
 def _finish(outcomes: Sequence[tuple[str, str]], files: str) -> None:

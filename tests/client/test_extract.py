@@ -156,6 +156,20 @@ def test_a_rerun_reuses_only_what_is_still_right(slides, tmp_path):
     assert not (tmp_path / "a.h5").exists() and (tmp_path / "a.h5.stale").exists()
 
 
+def test_another_slide_of_the_same_name_is_not_overwritten(slides, tmp_path):
+    fedslide.extract(blob_slide(slides / "1.svs"), tmp_path / "out", **QUICK_ENCODER)
+    with pytest.raises(InputError, match="same slide id"):
+        fedslide.extract(blob_slide(tmp_path / "1.svs", (1024, 1024)), tmp_path / "out", **QUICK_ENCODER)
+
+
+def test_a_file_name_that_is_not_utf8(slides, tmp_path):
+    blob_slide(slides / "z.svs")
+    shutil.copy(slides / "z.svs", slides / os.fsdecode(b"m\xfcller.svs"))
+    (slides / os.fsdecode(b"b\xe4d.svs")).write_text("junk")
+    fedslide.extract(slides, tmp_path, **QUICK_ENCODER)
+    assert statuses(tmp_path) == {"b\ufffdd": ("failed", 0), "m\ufffdller": ("ok", 4), "z": ("ok", 4)}
+
+
 def test_another_tools_bags_are_not_overwritten(slides, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["features"] = np.ones((2, 2))

@@ -59,6 +59,30 @@ def test_new_slides_of_a_sent_patient_are_set_aside(ledger):
     assert [(entry.slides, entry.reason[:9]) for entry in ledger.withheld()] == [(3, "3 trainin"), (2, "set aside")]
 
 
+def test_a_slide_is_known_by_its_bag_under_any_id(ledger):
+    first = patients(ledger, "a", 5)
+    renamed = [new.replace(path=old.path) for old, new in zip(first, patients(ledger, "b", 5), strict=True)]
+    assert offer(ledger, first[:3]) == offer(ledger, renamed[:3]) == []
+    assert offer(ledger, first) == offer(ledger, renamed + patients(ledger, "c", 1)) == [{"LUAD": 5}]
+
+
+def test_spellings_of_a_task_wait_together_and_kinds_of_features_apart(ledger):
+    ledger.add("nsclc", patients(ledger, "w", 3), FeatureSpec(width=9))
+    ledger.add("Lung", patients(ledger, "a", 3), SPEC)
+    assert offer(ledger, patients(ledger, "b", 2)) == [{"LUAD": 5}]
+    assert ledger.drop("lung") == 3 and ledger.withheld() == []
+
+
+def test_a_batch_of_the_wrong_features_can_be_replaced(ledger):
+    slides, right = patients(ledger, "a", 5), FeatureSpec(width=9)
+    offer(ledger, slides)
+    ledger.form_batches(Catalogue(tasks=(LUNG,), spec=right))
+    assert ledger.open_batches() == [] and "width 4 where 9" in ledger.withheld()[0].reason
+    ledger.add("nsclc", [one.replace(path=f"new {one.path}") for one in slides], right)
+    ledger.form_batches(Catalogue(tasks=(LUNG,), spec=right))
+    assert [batch.spec for batch in ledger.open_batches()] == [right] and ledger.withheld() == []
+
+
 def test_a_task_that_the_coordinator_lacks_waits(ledger):
     assert offer(ledger, patients(ledger, "a", 5, "MSI", "colon")) == []
     assert ledger.unknown_tasks() == ("colon",)

@@ -5,7 +5,7 @@ import torch
 from fedslide.client.ledger import Batch
 from fedslide.client.summaries import describe
 from fedslide.client.training.buffer import Shelf, restock
-from fedslide.client.training.sampling import mixed_slide, remembered_slide, schedule, slide_starts
+from fedslide.client.training.sampling import Memory, replay_schedule, schedule
 from fedslide.client.training.stand_ins import StandIns
 from fedslide.common.bags import Bag, scale_rows
 from fedslide.common.feature_spec import FeatureSpec
@@ -23,7 +23,7 @@ def offered(name, slides, regions=20):
     generator = torch.Generator().manual_seed(0)
     for number in map(float, range(slides)):
         bag = Bag(torch.full((regions, 2), number), torch.full((regions, 4, 2), number))
-        yield Shelf.of_slide(name, bag, torch.full((3,), number), 4, generator)
+        yield Shelf.of_slide(slide(f"p{number}", name.label), bag, torch.full((3,), number), 4, generator)
 
 
 def test_a_fifth_of_each_slide_is_kept_with_its_patches_and_gradient():
@@ -45,11 +45,21 @@ def test_a_large_class_does_not_starve_a_small_one():
 def test_pseudo_slides():
     (shelf,) = restock([], offered(A, 30), 1000)
     rng = np.random.default_rng(0)
-    bag, target = mixed_slide(shelf, 8, rng)
+    bag, target = Memory(shelf).mixed_slide(range(4), 8, rng)
     assert len(bag.regions.unique()) > 4
     assert target[0] == pytest.approx(float(bag.regions.mean()))
-    bag, _ = remembered_slide(shelf, slide_starts(shelf), 8, rng)
+    bag, _ = Memory(shelf).remembered_slide(range(8, 12), 8, rng)
     assert (len(bag), len(bag.regions.unique()), bag.patches.shape) == (8, 1, (8, 4, 2))
+
+
+@pytest.mark.parametrize(("steps", "each"), [(1, 1), (4, 16)])
+def test_a_replayed_class_has_enough_patients_in_every_round(steps, each):
+    memories = dict(enumerate(map(Memory, restock([], [*offered(A, 5), *offered(B, 200)], 6600))))
+    for seed in range(30):
+        replays = replay_schedule(memories, np.array([0.1, 0.9]), steps, each, 5, np.random.default_rng(seed))
+        drawn = {replay for step in replays for replay in step}
+        assert len(replays) == steps and drawn
+        assert not any(0 < sum(replay.label == label for replay in drawn) < 5 for label in memories)
 
 
 @pytest.mark.parametrize("slides", [5, 16, 37])

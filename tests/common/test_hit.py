@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from fedslide.common.bags import Bag, Stack, in_groups
+from fedslide.common.classifier import Architecture
 from fedslide.common.feature_spec import FeatureSpec
-from fedslide.common.hit import HIT, Architecture, Layer
+from fedslide.common.hit import HIT, Layer
 from fedslide.common.inference import run_network
 from fedslide.common.tasks.task import ClassName
 from helpers import CPU

@@ -5,7 +5,8 @@ import torch
 
 from fedslide.common import losses
 from fedslide.common.bags import Stack
-from fedslide.common.hit import HIT, Architecture
+from fedslide.common.classifier import Architecture
+from fedslide.common.hit import HIT
 from fedslide.common.tasks.task import ClassName
 
 

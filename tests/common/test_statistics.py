@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from fedslide.common.closed_form import ClosedFormHead
+from fedslide.common.closed_form import ClosedFormHead, Moments, sum_moments
+from fedslide.common.settings import Settings
 from fedslide.common.statistics import BatchStatistics, Scatter, sketch, sketch_matrix
 from fedslide.common.tasks.task import ClassName
 
@@ -54,7 +55,12 @@ def test_the_head_from_two_sites_is_the_discriminant_of_their_pooled_patients():
                 task="t", labels=("a", "b"), patients=(10, 10), region_scatter=scatter, patch_variance=None, **both
             )
         )
-    head = ClosedFormHead.solve(torch.eye(5), batches, [ClassName("t", "a"), ClassName("t", "b")], shrinkage=0.1)
+    plain = Settings(shrinkage=0.1, site_scatter_weight=1, new_site_allowance=0)
+    classes = [ClassName("t", "a"), ClassName("t", "b")]
+    head = ClosedFormHead.solve(torch.eye(5), sum_moments(["North", "South"], batches, classes, plain))
+    # Both classes come equally from two sites, and from one if both batches are North's.
+    for sites, allowance in ((["North", "South"], 0.1 + 0.15 / 2), (["North", "North"], 0.25)):
+        assert sum_moments(sites, batches, classes, Settings()).allowances.tolist() == pytest.approx([allowance] * 2)
 
     by_class = points.transpose(0, 1).flatten(1, 2)
     means = by_class.mean(1)
@@ -64,3 +70,12 @@ def test_the_head_from_two_sites_is_the_discriminant_of_their_pooled_patients():
     queries = torch.randn(7, 5)
     expected = torch.distributions.MultivariateNormal(means, covariance).log_prob(queries[:, None])
     torch.testing.assert_close(head.scores(queries).log_softmax(1), expected.log_softmax(1), atol=1e-4, rtol=1e-4)
+
+
+def test_an_allowance_moves_the_boundary_by_its_share_of_the_gap():
+    scatter = Scatter(directions=torch.zeros(0, 1), remainder=1, count=1)
+    moments = Moments(
+        means=torch.tensor([[0.0], [10]]), scatter=scatter, shrinkage=0, allowances=torch.tensor([0.25, 0.1])
+    )
+    scores = ClosedFormHead.solve(torch.eye(1), moments).scores(torch.tensor([[6.4], [6.6]]))
+    assert scores.argmax(1).tolist() == [0, 1]

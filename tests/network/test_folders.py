@@ -8,9 +8,11 @@ import pytest
 
 import fedslide
 from fedslide import InputError
+from fedslide.client.cohorts.bag_files import read_bag
 from fedslide.client.daemon import folder as site_folder
+from fedslide.client.daemon.extractor import extract_intake
 from fedslide.client.daemon.folder import SiteFolder
-from fedslide.client.daemon.intake import add_cohort
+from fedslide.client.daemon.intake import add_cohort, drop_task
 from fedslide.common.feature_spec import Origin
 from fedslide.common.joining import Catalogue
 from fedslide.common.supervisor import free_port
@@ -18,6 +20,7 @@ from fedslide.server.daemon import folder as coordinator
 from fedslide.server.daemon.certificates import make_certificates
 from fedslide.server.daemon.status import read_status
 from helpers import LUNG, read_csv, write_csv
+from slides import blob_slide
 
 TOY = Origin(encoder="toy")
 
@@ -118,6 +121,31 @@ def test_adding_a_cohort_again_counts_nothing_twice(site, own_cohort):
     site.ledger.form_batches(Catalogue(tasks=(LUNG,)))
     again = add_cohort(site, "nsclc", own_cohort, "toy")
     assert (again.slides, again.already_there, len(site.ledger.batched())) == (0, 120, 120)
+
+
+def test_a_tasks_name_is_kept_as_typed_and_is_never_a_path(site, own_cohort):
+    with pytest.raises(InputError, match="not a task's name"):
+        add_cohort(site, "/home/alice/lung", own_cohort, "toy")
+    add_cohort(site, "lung", own_cohort, "toy")
+    assert site.ledger.unknown_tasks() == ("lung",)
+    assert drop_task(site, "Lung") == 120 and site.ledger.unknown_tasks() == ()
+
+
+def test_slides_at_a_reused_path_get_bags_of_their_own(tmp_path):
+    origin = coordinator.choose_origin("resnet50", None, "regions", False, 32)
+    coordinator.create(tmp_path / "lead", f"127.0.0.1:{free_port()}", origin, method="statistics")
+    site, inbox = SiteFolder(request(tmp_path / "lead", "North").parent), tmp_path / "inbox"
+    (inbox / "slides").mkdir(parents=True)
+    for number, side in enumerate((1024, 2048), 1):
+        slide = blob_slide(inbox / "slides" / "1.svs", (side, side))
+        write_csv(inbox / "labels.csv", [{"slide_id": "1", "patient_id": number, "label": "LUAD"}])
+        add_cohort(site, "nsclc", inbox)
+        slide.rename(inbox / "unmounted")
+        with pytest.raises(InputError, match="is missing"):
+            extract_intake(site, number, "cpu")
+        (inbox / "unmounted").rename(slide)
+        extract_intake(site, number, "cpu")
+    assert [len(read_bag(site.path / pool.slides[0].path)[0]) for pool in site.ledger.pools()] == [1, 4]
 
 
 def test_the_flower_app_names_installed_code():

@@ -166,7 +166,7 @@ def test_an_exceptions_text_stays_at_the_site_and_the_others_go_on(net, cohort):
 
 
 def failures(site):
-    return {finding.check: finding.text for finding in doctor.diagnose(SiteFolder(site)) if finding.state == "FAILED"}
+    return {finding.check: finding.text for finding in doctor.diagnose(site) if finding.state == "FAILED"}
 
 
 def site_of_another_coordinator(folder, port, origin):

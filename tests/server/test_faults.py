@@ -1,5 +1,7 @@
 """The coordinator, when a site's replies are wrong or do not come."""
 
+from itertools import count
+
 import pytest
 import torch
 
@@ -44,11 +46,14 @@ def test_a_bad_reply_is_never_summed(slides_and_spec, monkeypatch, complaint):
 
 def test_a_batch_of_other_features_waits_with_its_reason(slides_and_spec):
     slides, spec = slides_and_spec
-    federation = new_federation("statistics")
+    federation = new_federation(**QUICK)
     federation.add([slide for slide in slides if slide.site == "North"], spec)
     federation.add([slide for slide in slides if slide.site == "West"], spec.replace(encoder="other"))
-    assert {batch.site for batch in federation.settle().batches} == {"North"}
-    assert "encoder other where undeclared" in federation.store.require(Activity).waiting[0].reason
+    told = []
+    model = federation.settle(lambda _: told.extend(federation.store.require(Activity).waiting))
+    assert {batch.site for batch in model.batches} == {"North"}
+    assert "encoder other where undeclared" in told[0].reason
+    assert "encoder other where undeclared" in federation.ledgers["West"].withheld()[0].reason
 
 
 @pytest.mark.parametrize(("roster", "complaint"), [({"North": None}, "was away"), ({}, "was revoked")])
@@ -74,3 +79,11 @@ def test_a_restarted_site_is_asked_again(slides_and_spec):
     link = Link(federation.grid, lambda: {"North": Connection(2, next(starts))}, federation.store)
     assert list(link.ask({"North": messages.Poll(catalogue=Catalogue())}, messages.Announcement)) == ["North"]
     assert len(pushes) == 2
+
+
+def test_a_site_that_keeps_crashing_on_a_request_is_given_up():
+    federation, starts = new_federation(), map(str, count())
+    federation.grid.push_messages = lambda _: ["lost"]
+    link = Link(federation.grid, lambda: {"North": Connection(2, next(starts))}, federation.store)
+    with pytest.raises(SitesLostError, match="restarted again and again"):
+        link.ask({"North": messages.Poll(catalogue=Catalogue())}, messages.Announcement)

@@ -1,0 +1,30 @@
+"""Opening the model that a user names, and checking that features fit it."""
+
+from pathlib import Path
+
+from fedslide.client.daemon.folder import SiteFolder
+from fedslide.common.errors import InputError
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.model import Model
+
+
+class MisfitError(InputError):
+    """Features of another kind than the model's."""
+
+
+def open_model(path: Path) -> tuple[Model, str | None]:
+    """A model file, or a site's newest release with the encoder that the site's operator has allowed."""
+    if not path.is_dir():
+        return Model.load(path), None
+    site = SiteFolder(path)
+    if release := site.store.get(Model, site.store.last(Model)):
+        return release, site.encoder
+    raise InputError(f"{path} holds no release yet. `fedslide site status` says what it waits for.")
+
+
+def check_features(source: Path, found: FeatureSpec, model: Model) -> None:
+    if fault := found.mismatch(model.spec):
+        remedy = "Give the slides themselves, or extract them as the model's were."
+        if found.encoder is None and model.spec.encoder and not model.spec.weights_hash:
+            remedy = f"If that is what made it, say so with --features-from {model.spec.encoder}."
+        raise MisfitError(f"{source} has {fault} by this model. {remedy}")

@@ -1,0 +1,59 @@
+"""What all networks share: a slide embedding, and a linear head on it that grows."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.records import Record
+from fedslide.common.seeds import derive_seed
+from fedslide.common.tasks.task import ClassName
+
+Kind = Literal["hit", "projector", "pooling"]
+MAX_WIDTH = 384
+MIN_WIDTH = 32
+
+
+class Architecture(Record):
+    kind: Kind = "hit"
+    features: int = Field(gt=0)
+    patches: int = Field(ge=0)
+    width: int = Field(gt=0)
+
+    @classmethod
+    def for_features(cls, spec: FeatureSpec, width: int | None = None, kind: Kind = "hit") -> Self:
+        even_half = spec.width // 4 * 2
+        width = spec.width if kind == "pooling" else width or max(MIN_WIDTH, min(MAX_WIDTH, even_half))
+        return cls(kind=kind, features=spec.width, patches=spec.patches if kind == "hit" else 0, width=width)
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [B, classes]
+    slides: Tensor  # [B, width], the slide embeddings h
+    regions: Tensor  # [B, described, width], the region features z
+
+
+class Classifier(nn.Module):
+    """A subclass's `forward(stack, described)` gives an `Output`."""
+
+    def __init__(self, architecture: Architecture, classes: int) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.head_weight = nn.Parameter(torch.zeros(classes, architecture.width))
+        self.head_bias = nn.Parameter(torch.zeros(classes))
+
+    def output(self, slides: Tensor, regions: Tensor) -> Output:
+        return Output(functional.linear(slides, self.head_weight, self.head_bias), slides, regions)
+
+    def grow(self, classes: Sequence[ClassName], seed: int) -> None:
+        """Add a head row for each new class. A row depends on the seed and the class's name alone."""
+        width = self.architecture.width
+        rows = torch.zeros(len(classes), width)
+        for row, name in zip(rows, classes, strict=True):
+            row.normal_(std=0.5 / width**0.5, generator=torch.Generator().manual_seed(derive_seed(seed, "head", *name)))
+        self.head_weight = nn.Parameter(torch.cat([self.head_weight.data, rows.to(self.head_weight.device)]))
+        self.head_bias = nn.Parameter(functional.pad(self.head_bias.data, (0, len(classes))))

@@ -1,0 +1,92 @@
+"""`adapt` against membership: each site in turn stays out of the federation, and adapts its release.
+
+    python -m fedslide.simulations.benchmarks.new_hospital COHORT [--shots 5] [--tuning]
+
+The shots come from the training folds. All three models are scored on the same test slides of that site.
+"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fedslide.client.adaptation import adapted
+from fedslide.client.cohorts.cache import Cache
+from fedslide.client.cohorts.slide import Slide
+from fedslide.common.inference import Scorer
+from fedslide.common.methods.table import METHODS
+from fedslide.common.metrics import balanced_accuracy
+from fedslide.common.model import Model
+from fedslide.server.state import Federation
+from fedslide.simulations.centres.measures import draw_shots
+from fedslide.simulations.folds import split
+from fedslide.simulations.pool import run_trials
+from fedslide.simulations.scenario import Scenario
+from fedslide.simulations.study import Reading, open_study
+from fedslide.simulations.trial import Trial
+
+CPU = torch.device("cpu")
+DRAWS = 5
+
+
+class Case(NamedTuple):
+    site: str
+    without: Model
+    member: Model
+    own_training: list[Slide]
+    own_test: list[Slide]
+
+
+def cases(cohort: Path, tuning: bool) -> Iterator[Case]:
+    federation = Federation(method="fedslide", settings=METHODS["fedslide"].defaults)
+    with open_study(Scenario.load("auto"), Reading(cohort), 0, "cpu") as study:
+        sites = sorted({slide.site or "" for slide in study.slides})
+        for fold in study.folds:
+            training, test = split(study.slides, fold, tuning, 0)
+            trials = [
+                Trial(federation, fold, study.tasks, study.spec, [[s for s in training if s.site != out]], test, 5, CPU)
+                for out in (None, *sites)
+            ]
+            member, *others = (Model.from_bytes(outcome.model) for _, outcome in sorted(run_trials(trials)))
+            for site, without in zip(sites, others, strict=True):
+                yield Case(
+                    site, without, member, [s for s in training if s.site == site], [s for s in test if s.site == site]
+                )
+
+
+def score(model: Model, slides: Sequence[Slide], cache: Cache) -> float:
+    answers = model.fusion.log_probabilities(Scorer(model, CPU)(cache.bag(slide.path) for slide in slides)).argmax(1)
+    predicted = np.array([str(model.classes[answer]) for answer in answers.tolist()])
+    return balanced_accuracy(predicted, np.array([str(slide.class_name) for slide in slides]))
+
+
+def after_adapting(case: Case, shots: int, cache: Cache) -> float:
+    known = [slide for slide in case.own_training if slide.task in {task.name for task in case.without.tasks}]
+    models = (adapted(case.without, draw_shots(known, shots, draw), cache.bag, CPU) for draw in range(DRAWS))
+    return fmean(score(model, case.own_test, cache) for model in models)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cohort", type=Path)
+    parser.add_argument("--shots", type=int, default=5)
+    parser.add_argument("--tuning", action="store_true", help="score on patients held out of the training folds")
+    arguments, cache, rows = parser.parse_args(), Cache(), defaultdict(list)
+    for case in cases(arguments.cohort, arguments.tuning):
+        row = (
+            score(case.without, case.own_test, cache),
+            after_adapting(case, arguments.shots, cache),
+            score(case.member, case.own_test, cache),
+        )
+        rows[case.site].append(row)
+    for site, found in [*rows.items(), ("Mean", [row for of_site in rows.values() for row in of_site])]:
+        print("{}: bACC {:.1f} before, {:.1f} after adapting, {:.1f} as a member".format(site, *np.mean(found, 0)))
+
+
+if __name__ == "__main__":
+    main()

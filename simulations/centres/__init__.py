@@ -1,0 +1,1 @@
+"""The SCDA paper's experiments, on any cohort with sites."""

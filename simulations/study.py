@@ -1,0 +1,132 @@
+"""A scenario joined to its cohort: all that is checked and extracted before any training."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedslide.client.cohorts.cohort import Cohort, check_bags
+from fedslide.client.cohorts.slide import Slide
+from fedslide.client.extraction.bag_folder import Outcome
+from fedslide.client.extraction.extract import with_bags
+from fedslide.client.listing import is_bag
+from fedslide.common.encoders.recipe import Recipe
+from fedslide.common.encoders.table import DEFAULT_ENCODER, text_side
+from fedslide.common.errors import InputError, refuse, suggest
+from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.progress import say
+from fedslide.common.tasks.task import Task
+from fedslide.simulations.folds import with_folds
+from fedslide.simulations.scenario import Scenario
+from fedslide.simulations.synthetic import Shape, generate_cohort
+
+POOLED = "pooled"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's choices of how to read a cohort. None leaves one to the scenario."""
+
+    data: Path | None = None
+    folds: Sequence[int] | None = None
+    fold_column: str | None = None
+    site_column: str | None = None
+    pooled: bool = False
+    encoder: str | None = None
+    tiling: str | None = None
+    macenko: bool = False
+    input_size: int | None = None
+    features_from: str | None = None
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    """The cohort's."""
+    generated: bool
+    from_pixels: bool
+    tasks: list[Task]
+    slides: list[Slide]
+    spec: FeatureSpec
+    folds: list[int]
+    arrivals: dict[tuple[str, str], int]
+    left_out: list[Outcome]
+    text_encoder: str
+
+
+def at_one_site(slides: Sequence[Slide]) -> list[Slide]:
+    """Each slide remembers its centre, for the methods that contrast centres."""
+    return [slide.replace(site=POOLED, centre=slide.centre or slide.site) for slide in slides]
+
+
+@contextmanager
+def open_study(plan: Scenario, reading: Reading, seed: int, device: str) -> Iterator[Study]:
+    if reading.pooled and reading.site_column:
+        raise InputError("--pooled puts all slides at one site. Give either it or --site-column.")
+    if reading.data is None and plan.file.data:
+        reading = replace(reading, data=plan.folder / plan.file.data)
+    with tempfile.TemporaryDirectory() as scratch:
+        yield _study(plan, Cohort(reading.data or _generate(plan, Path(scratch), seed)), reading, seed, device)
+
+
+def _study(plan: Scenario, cohort: Cohort, reading: Reading, seed: int, device: str) -> Study:
+    encoder, tiling = reading.encoder or plan.file.encoder or DEFAULT_ENCODER, reading.tiling or plan.file.tiling
+    recipe = Recipe.choose(encoder, tiling, reading.macenko, reading.input_size)
+    site_column, fold_column = cohort.column(reading.site_column, "site"), cohort.column(reading.fold_column, "fold")
+    slides = cohort.slides(site_column, fold_column)
+    tasks = plan.tasks(slides)
+    asks_for_pixels = bool(reading.encoder or reading.tiling or reading.macenko or reading.input_size)
+    slides = cohort.with_files(plan.label(slides, tasks), from_pixels=asks_for_pixels)
+    # Folds come before pooling, so that a pooled run and a federated one have the same test slides.
+    slides = sorted(slides if fold_column else with_folds(slides, seed), key=lambda slide: slide.slide_id)
+    slides = at_one_site(slides) if reading.pooled or not site_column else slides
+
+    arrivals = plan.arrivals(slides, tasks, reading.pooled)
+    arriving = {slide.task for slide in slides if (slide.site, slide.task) in arrivals}
+    if not arriving:
+        raise InputError(f"Under {plan.name} no slide reaches any site. Check its sites' orders against the table.")
+    if absent := [task.name for task in tasks if task.name not in arriving]:
+        say(f"Left out, because no site has slides for them: {', '.join(absent)}.")
+    slides = [slide for slide in slides if slide.task in arriving]
+    _chosen_folds(slides, reading.folds, cohort)  # Before hours of extraction.
+
+    from_pixels = not is_bag(slides[0].path)
+    slides, left_out = with_bags(slides, recipe, device)
+    if not slides:
+        refuse([outcome.reason for outcome in left_out])
+    spec = check_bags(slides, reading.features_from)
+    made_here = spec.encoder if spec.weights_hash else None
+    return Study(
+        name=cohort.folder.resolve().name,
+        generated=reading.data is None,
+        from_pixels=from_pixels,
+        tasks=[task for task in tasks if task.name in arriving],
+        slides=slides,
+        spec=spec,
+        folds=_chosen_folds(slides, reading.folds, cohort),
+        arrivals=arrivals,
+        left_out=left_out,
+        text_encoder=plan.file.text_encoder or text_side(made_here, trusted=recipe.encoder.name == made_here),
+    )
+
+
+def _generate(plan: Scenario, folder: Path, seed: int) -> Path:
+    if not plan.file.tasks:
+        raise InputError(f"The scenario {plan.name} reads its tasks from a cohort's table. Give --data COHORT.")
+    say("No --data was given, so this runs on a synthetic cohort. Its scores say nothing about real slides.")
+    wanted = plan.file.synthetic
+    sites = tuple(wanted.sites or plan.file.sites or Shape.sites)
+    shape = Shape(sites, wanted.patients, width=wanted.width, holdings=wanted.sites, seed=seed)
+    return generate_cohort(folder, plan.tasks(), shape)
+
+
+def _chosen_folds(slides: Sequence[Slide], folds: Sequence[int] | None, cohort: Cohort) -> list[int]:
+    present = sorted({slide.fold for slide in slides if slide.fold is not None})
+    if len(present) < 2:
+        raise InputError(
+            f"{cohort.table.path} gives only one fold, which leaves nothing to train on. Add folds or patients."
+        )
+    unknown = [fold for fold in folds or () if fold not in present]
+    refuse([f"{cohort.table.path} has no fold {fold}. {suggest('', map(str, present))}" for fold in unknown])
+    return sorted(set(folds or present))
