@@ -99,7 +99,9 @@ def _moved_means(head: ClosedFormHead, labels: Tensor, learned: Tensor, sketches
     # The offset is a rough estimate. Scatter along it makes the head blind to its error.
     directions = torch.cat([residuals, moments.scatter.count**0.5 * offset[None]])
     scatter = Scatter.total([moments.scatter, Scatter(directions=directions, remainder=0, count=len(residuals))])
-    return ClosedFormHead.solve(head.matrix, moments.replace(means=means, scatter=scatter))
+    # The allowance is for a hospital that a class has not seen. Those without slides here keep theirs.
+    allowances = moments.allowances.index_fill(0, labels, 0)
+    return ClosedFormHead.solve(head.matrix, moments.replace(means=means, scatter=scatter, allowances=allowances))
 
 
 def _refitted_head(network: Network, labels: Tensor, embeddings: Sequence[Tensor]) -> Network:
