@@ -24,6 +24,7 @@ from fedslide.common.tasks.task import ClassName
 CLASS_PRIOR_PATIENTS = 3.0
 NEW_CLASS_PRIOR_PATIENTS = 1.0
 OFFSET_PRIOR_PATIENTS = 3.0
+UNSEEN_ALLOWANCE = 0.2
 HEAD_STIFFNESS = 0.1
 STEPS, BAGS_PER_STEP, LEARNING_RATE = 40, 32, 1e-3
 ROWS_PER_BAG = 128
@@ -99,8 +100,8 @@ def _moved_means(head: ClosedFormHead, labels: Tensor, learned: Tensor, sketches
     # The offset is a rough estimate. Scatter along it makes the head blind to its error.
     directions = torch.cat([residuals, moments.scatter.count**0.5 * offset[None]])
     scatter = Scatter.total([moments.scatter, Scatter(directions=directions, remainder=0, count=len(residuals))])
-    # The allowance is for a hospital that a class has not seen. Those without slides here keep theirs.
-    allowances = moments.allowances.index_fill(0, labels, 0)
+    # Unlike the classes with slides here, the others have never seen this hospital.
+    allowances = torch.full_like(moments.allowances, UNSEEN_ALLOWANCE).index_fill(0, labels, 0)
     return ClosedFormHead.solve(head.matrix, moments.replace(means=means, scatter=scatter, allowances=allowances))
 
 

@@ -11,16 +11,12 @@ from fedslide.common.statistics import BatchStatistics, Scatter
 from fedslide.common.tasks.task import ClassName
 from fedslide.common.tensor_records import TensorRecord
 
-# A class's allowance is this share of the squared distance to its nearest rival: the first always, and the second
-# in addition for a class from one site alone. Half of that distance would swallow the rival.
-ALLOWANCE, ONE_SITE_ALLOWANCE = 0.1, 0.15
-
 
 class Moments(TensorRecord):
     means: Tensor  # [classes, 4096]
     scatter: Scatter  # of patients about their class, within and between sites
     shrinkage: float
-    allowances: Tensor  # [classes]
+    allowances: Tensor  # [classes], as shares of the squared distance to the nearest other class
 
 
 class ClosedFormHead(TensorRecord):
@@ -34,7 +30,7 @@ class ClosedFormHead(TensorRecord):
         """Equal priors, and an allowance for each class.
 
         A class mean carries the marks of the hospitals that it came from, and so lies further from a new hospital's
-        slides than it should. That costs most to rare classes and to those from few sites.
+        slides than it should. That costs most to the classes from few sites.
         """
         means = moments.means.double()
         centre = means.mean(0)
@@ -68,7 +64,7 @@ def sum_moments(
         means=means.float(),
         scatter=Scatter.total(parts),
         shrinkage=settings.shrinkage,
-        allowances=(settings.new_site_allowance * (ALLOWANCE + ONE_SITE_ALLOWANCE * same_site_chance)).float(),
+        allowances=(settings.new_site_allowance * same_site_chance).float(),
     )
 
 

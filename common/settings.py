@@ -38,7 +38,7 @@ class Settings(Record):
 
     shrinkage: NonNegativeFloat = 0.3
     site_scatter_weight: NonNegativeFloat = 8
-    new_site_allowance: float = Field(default=1, ge=0, lt=2)
+    new_site_allowance: float = Field(default=0.2, ge=0, lt=0.5)  # A half would swallow the nearest class.
 
     def changed(self, changes: Mapping[str, object], source: object) -> Self:
         return self.from_user({**self.model_dump(), **changes}, source)

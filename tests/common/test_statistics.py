@@ -59,7 +59,7 @@ def test_the_head_from_two_sites_is_the_discriminant_of_their_pooled_patients():
     classes = [ClassName("t", "a"), ClassName("t", "b")]
     head = ClosedFormHead.solve(torch.eye(5), sum_moments(["North", "South"], batches, classes, plain))
     # Both classes come equally from two sites, and from one if both batches are North's.
-    for sites, allowance in ((["North", "South"], 0.1 + 0.15 / 2), (["North", "North"], 0.25)):
+    for sites, allowance in ((["North", "South"], 0.1), (["North", "North"], 0.2)):
         assert sum_moments(sites, batches, classes, Settings()).allowances.tolist() == pytest.approx([allowance] * 2)
 
     by_class = points.transpose(0, 1).flatten(1, 2)
