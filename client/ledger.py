@@ -4,88 +4,12 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pydantic import Field
-
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
-from fedslide.common.batches import Offer
+from fedslide.client.state import Batch, Group, Pool, Profile, Progress, Seal, SetAside, Waiting, is_validation
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.joining import Catalogue
-from fedslide.common.records import Record
-from fedslide.common.seeds import derive_seed
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import Task, find_task, plain
-
-VALIDATION_ONE_IN = 10
-
-
-def is_validation(patient: str, seed: int) -> bool:
-    return derive_seed(seed, "validation", patient) % VALIDATION_ONE_IN == 0
-
-
-class Profile(Record):
-    name: str
-    seed: int = 0
-    min_patients: int = Field(default=5, ge=1)
-
-
-class Pool(Record):
-    """Waiting slides of one kind of features. Their task and labels are as the operator spelled them."""
-
-    task: str
-    spec: FeatureSpec
-    slides: tuple[Slide, ...]
-
-
-class Waiting(Record):
-    """The slides that are in no batch yet."""
-
-    pools: tuple[Pool, ...] = ()
-
-
-class Batch(Record):
-    """It never changes, because its counts leave the site at once."""
-
-    number: int
-    task: str
-    spec: FeatureSpec
-    training: tuple[Slide, ...]
-    validation: tuple[Slide, ...]
-
-    def offer(self) -> Offer:
-        patients = {label: len(patients_of(slides)) for label, slides in grouped(self.training, "label").items()}
-        return Offer(number=self.number, task=self.task, patients=patients, spec=self.spec)
-
-
-class Seal(Record):
-    """From this release on, the batch's training bags are read only through the replay buffer."""
-
-    batch: int
-    release: int
-
-
-class Group(Record):
-    """Validation patients who are only ever scored together."""
-
-    task: str | None
-    batches: frozenset[int]
-    slides: tuple[Slide, ...]
-
-
-class SetAside(Record):
-    """New slides of patients who are already in a batch, and batched slides under new ids. They are never used."""
-
-    slides: tuple[Slide, ...]
-
-
-class Progress(Record):
-    """How far the site has come, for `status`."""
-
-    heard: float = 0
-    release: int = 0
-    stage: int = 0
-    round: int = 0
-    batches: tuple[int, ...] = ()
-    """This site's batches in that stage."""
 
 
 class Withheld(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from flwr.app import RecordDict
 
 from fedslide.client.cohorts.slide import Slide
-from fedslide.client.ledger import Profile
+from fedslide.client.state import Profile
 from fedslide.common.messages import Announcement, Assessment, Description, Done, Reply, Update, pack
 from fedslide.common.records import Record
 from fedslide.common.store import Store

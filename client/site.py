@@ -8,8 +8,9 @@ import torch
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import grouped
-from fedslide.client.ledger import Batch, Ledger, Seal
+from fedslide.client.ledger import Ledger
 from fedslide.client.policy import Cell, Gate, Outgoing, cell_of
+from fedslide.client.state import Batch, Seal
 from fedslide.client.summaries import class_references, describe, score_group
 from fedslide.client.training.buffer import Shelf, restock
 from fedslide.client.training.local import train_round

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
-from fedslide.client.ledger import Batch, Group
+from fedslide.client.state import Batch, Group
 from fedslide.common.bags import Bag
 from fedslide.common.classifier import Classifier
 from fedslide.common.fusion import GRID

@@ -8,8 +8,9 @@ from flwr.clientapp import ClientApp
 from fedslide.client.app import build_client_app
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide, grouped
-from fedslide.client.ledger import Ledger, Profile
+from fedslide.client.ledger import Ledger
 from fedslide.client.site import Site
+from fedslide.client.state import Profile
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.model import Model
 from fedslide.common.store import Store

@@ -16,6 +16,8 @@ from fedslide.common.progress import tracked
 from fedslide.common.tasks.task import plain
 from fedslide.common.tilings import COARSEST_MPP, FINEST_MPP, is_plausible_mpp
 
+NOT_GIVEN = ("", "na", "n/a", "nan")
+
 
 class Cohort:
     def __init__(self, folder: Path) -> None:
@@ -48,7 +50,7 @@ class Cohort:
                 problems.append(
                     f"{place}: {fold_column} is {cells[fold_column]!r}. Number the folds 0, 1, 2 and so on."
                 )
-            elif cells.get("mpp") and not is_plausible_mpp(_mpp(cells["mpp"]) or 0):
+            elif plain(cells.get("mpp", "")) not in NOT_GIVEN and not is_plausible_mpp(_mpp(cells["mpp"]) or 0):
                 problems.append(
                     f"{place}: mpp is {cells['mpp']!r}. Give the microns per pixel, from {FINEST_MPP} to "
                     f"{COARSEST_MPP:g}, or leave the cell empty to use the slide's own."

@@ -3,7 +3,8 @@
 import ssl
 from pathlib import Path
 
-from fedslide.client.ledger import Ledger, Profile
+from fedslide.client.ledger import Ledger
+from fedslide.client.state import Profile
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import LOCAL, find_encoder
 from fedslide.common.errors import InputError

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fedslide.client.daemon.extractor import EXTRACTING, Intake
 from fedslide.client.daemon.folder import SiteFolder, Trouble
-from fedslide.client.ledger import Batch, Progress, Seal
+from fedslide.client.state import Batch, Progress, Seal
 from fedslide.common.records import Record
 from fedslide.common.supervisor import daemon_is_running
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedslide.client.cohorts.slide import Slide
-from fedslide.client.ledger import Profile
+from fedslide.client.state import Profile
 from fedslide.client.training.buffer import Shelf
 from fedslide.client.training.sampling import Memory, Replay, pick
 from fedslide.client.training.stand_ins import StandIns

@@ -1,6 +1,7 @@
 """The `fedslide` command. Each command imports its work when it runs, so that `--help` is instant."""
 
 import errno
+import io
 import sqlite3
 import sys
 
@@ -34,6 +35,8 @@ def _show_progress() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold letters that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedslide")
     except InputError as error:

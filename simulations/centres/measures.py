@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedslide.client.cohorts.slide import Slide, grouped
-from fedslide.client.ledger import is_validation
+from fedslide.client.state import is_validation
 from fedslide.common.metrics import balanced_accuracy
 from fedslide.common.seeds import derive_seed
 from fedslide.simulations.results import Prediction

@@ -3,8 +3,9 @@ from itertools import count, islice
 import pytest
 import torch
 
-from fedslide.client.ledger import Batch, Ledger, Profile, Seal
+from fedslide.client.ledger import Ledger
 from fedslide.client.policy import AuditEntry, Gate, Outgoing, PolicyError, cell_of
+from fedslide.client.state import Batch, Profile, Seal
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.joining import Catalogue
 from fedslide.common.messages import Reply, Update

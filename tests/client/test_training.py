@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedslide.client.ledger import Batch
+from fedslide.client.state import Batch
 from fedslide.client.summaries import describe
 from fedslide.client.training.buffer import Shelf, restock
 from fedslide.client.training.sampling import Memory, replay_schedule, schedule

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import normalize
 
 from fedslide.client.cohorts.bag_files import read_bag
-from fedslide.client.ledger import Batch
+from fedslide.client.state import Batch
 from fedslide.client.training.buffer import Shelf
 from fedslide.common.flower_private import from_wire
 from fedslide.common.inference import Scorer, embed
