@@ -153,7 +153,9 @@ def _fine_tuned(
         for _ in range(STEPS):
             chosen = rng.permutation(len(paths))[:BAGS_PER_STEP].tolist()
             bags = [bag.select(pick(len(bag), regions, rng)) for bag in (load(paths[index]) for index in chosen)]
-            logits = hit(Stack.of(bags, device).shifted(settings.slide_noise, generator)).logits
+            logits = hit(
+                Stack.of(bags, device).shifted(settings.slide_noise / network.architecture.gain, generator)
+            ).logits
             optimiser.zero_grad()
             cross_entropy(logits, labels[chosen], 1 / labels.bincount().float()).backward()
             optimiser.step()

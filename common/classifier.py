@@ -23,6 +23,9 @@ class Architecture(Record):
     features: int = Field(gt=0)
     patches: int = Field(ge=0)
     width: int = Field(gt=0)
+    centre: tuple[float, ...] = ()
+    gain: float = Field(default=1, gt=0)
+    """Features that hardly vary enter as `(rows - centre) * gain`."""
 
     @classmethod
     def for_features(cls, spec: FeatureSpec, width: int | None = None, kind: Kind = "hit") -> Self:
@@ -45,6 +48,11 @@ class Classifier(nn.Module):
         self.architecture = architecture
         self.head_weight = nn.Parameter(torch.zeros(classes, architecture.width))
         self.head_bias = nn.Parameter(torch.zeros(classes))
+        self.centre: Tensor
+        self.register_buffer("centre", torch.tensor(architecture.centre), persistent=False)
+
+    def magnified(self, rows: Tensor) -> Tensor:
+        return (rows - self.centre) * self.architecture.gain if self.architecture.centre else rows
 
     def output(self, slides: Tensor, regions: Tensor) -> Output:
         return Output(functional.linear(slides, self.head_weight, self.head_bias), slides, regions)

@@ -89,7 +89,9 @@ class HIT(Classifier):
 
         The last layer is computed only for the tokens asked for, which saves most of its cost.
         """
-        tokens = torch.cat([self.class_token.expand(len(stack.regions), 1, -1), self.embed(stack.regions).relu()], 1)
+        tokens = torch.cat(
+            [self.class_token.expand(len(stack.regions), 1, -1), self.embed(self.magnified(stack.regions)).relu()], 1
+        )
         mask = None if stack.present is None else functional.pad(stack.present, (1, 0), value=True)[:, None, None]
         summaries = self._summarise_patches(stack)
         for level, layer in enumerate(self.layers):
@@ -104,4 +106,6 @@ class HIT(Classifier):
         if stack.patches is None or self.patch_branch is None:
             return None
         pieces = stack.patches.flatten(0, 1).split(REGIONS_AT_ONCE)
-        return torch.unflatten(torch.cat([self.patch_branch(piece) for piece in pieces]), 0, stack.patches.shape[:2])
+        return torch.unflatten(
+            torch.cat([self.patch_branch(self.magnified(piece)) for piece in pieces]), 0, stack.patches.shape[:2]
+        )

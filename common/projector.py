@@ -22,7 +22,7 @@ class Projector(Classifier):
 
     def forward(self, stack: Stack, described: int = 0) -> Output:
         # Padding is zero and the length is scaled away, so the sum serves as the mean.
-        slides = normalize(self.project(scale_rows(stack.regions.sum(1))))
+        slides = normalize(self.project(self.magnified(scale_rows(stack.regions.sum(1)))))
         return self.output(slides, slides[:, None][:, :0])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fedslide.common.classifier import Architecture
 from fedslide.common.fusion import GRID, Fusion
 from fedslide.common.messages import GroupScore, Population, Variation
 from fedslide.common.statistics import BatchStatistics, Scatter
@@ -14,6 +15,7 @@ from fedslide.server.state import TaskScore
 PATIENTS_TO_CALIBRATE = 10
 # The summed Brier score that a fusion must gain for each unit of squared distance from the default.
 PULL_TO_DEFAULT = 0.25
+LEAST_SPREAD, USUAL_SPREAD = 0.35, 0.6
 
 
 def average(changes: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
@@ -47,6 +49,17 @@ def task_score(scores: Sequence[GroupScore], task: str, fusion: Fusion) -> TaskS
     return TaskScore(
         patients=patients, accuracy=sum(float(score.correct[GRID.index(fusion)]) for score in own) / patients
     )
+
+
+def magnifying(architecture: Architecture, batches: Sequence[BatchStatistics]) -> Architecture:
+    """Some encoders' rows all point almost the same way. A network learns nothing from them unless they are spread."""
+    counts = torch.tensor([count for batch in batches for count in batch.patients], dtype=torch.float64)
+    centre = counts / counts.sum() @ torch.cat([batch.slide_means for batch in batches]).double()
+    # Rows have a mean square of one, so their variance is what the centre's leaves of it.
+    spread = max(1 - float(centre.square().mean()), 1e-6) ** 0.5
+    if spread >= LEAST_SPREAD:
+        return architecture
+    return architecture.replace(centre=tuple(centre.tolist()), gain=USUAL_SPREAD / spread)
 
 
 def population(

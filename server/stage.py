@@ -131,6 +131,10 @@ class StageRun:
         architecture = Architecture.for_features(self.spec, settings.width, kind)
         if not trainers:
             return Network.of(build_network(architecture, len(self.classes)))
+        if self.previous and self.previous.network:
+            architecture = self.previous.network.architecture
+        elif statistics:
+            architecture = aggregation.magnifying(architecture, statistics)
         brief = self._brief(architecture, statistics, len(trainers))
         learner = Learner.seeded(brief.architecture, brief.text_width, brief.seed)
         learner.network.grow(self.old_classes, brief.seed)
@@ -186,10 +190,8 @@ class StageRun:
     def _assess(self, candidate: Model) -> tuple[list[messages.GroupScore], dict[BatchName, Tensor]]:
         """The sites' validation scores and, for a method that uses them, the new batches' references."""
         wanted = candidate.network and (self.method.uses_statistics or self.method.network != "hit")
-        new, width = (
-            self.stage.batches if wanted else (),
-            candidate.network.architecture.width if candidate.network else 0,
-        )
+        new = self.stage.batches if wanted else ()
+        width = candidate.network.architecture.width if candidate.network else 0
         requests = {
             site: messages.Candidate(model=candidate, references_for=_numbers(new, site)) for site in self.stage.sites
         }

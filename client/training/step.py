@@ -143,7 +143,7 @@ class SiteStep:
 
     def forward(self, *examples: Examples, described: int = 0) -> Sequence[Output]:
         stack = Stack.of([bag for part in examples for bag in part.bags], self._material.device)
-        stack = stack.shifted(self.settings.slide_noise, self._generator)
+        stack = stack.shifted(self.settings.slide_noise / self._material.brief.architecture.gain, self._generator)
         sizes = [len(part.bags) for part in examples]
         fields = (field.split(sizes) for field in self._material.learner.network(stack, described))
         return [Output(*part) for part in zip(*fields, strict=True)]

@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
-import fedslide
+from fedslide.client.cohorts.bag_files import read_bag
+from fedslide.common.inference import Scorer
+from fedslide.common.model import Model
 from fedslide.common.store import Store
+from helpers import CPU
 
 FIRST = Path(__file__).with_name("1")
 HOMES = {
@@ -18,8 +21,9 @@ HOMES = {
 
 
 def test_a_model_gives_the_answer_that_it_gave():
-    (answer,) = fedslide.predict(FIRST / "model.safetensors", FIRST / "bag.h5")
-    assert answer.probabilities["nsclc/LUAD"] == pytest.approx(1.0, abs=1e-4)
+    scores = Scorer(Model.load(FIRST / "model.safetensors"), CPU)([read_bag(FIRST / "bag.h5")[0]])
+    found = scores.hit[0].tolist() + scores.closed_form[0].tolist()
+    assert found == pytest.approx([-0.3, 0.26, 700.859, -487.193], abs=0.01, rel=0.01)
 
 
 @pytest.mark.parametrize("side", HOMES)

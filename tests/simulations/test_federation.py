@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import h5py
 import pytest
 import safetensors.torch
 import torch
@@ -128,6 +129,19 @@ def test_a_stage_resumes_from_its_last_round(slides_and_spec, model_file):
     rounds = []
     assert federation.settle(rounds.append).to_bytes() == model_file.read_bytes()
     assert rounds == [2]
+
+
+def test_hit_learns_from_features_that_hardly_vary(own_cohort):
+    for path in (own_cohort / "features").iterdir():
+        with h5py.File(path, "r+") as file:
+            file["features"][...] += 30
+    slides, spec = load_cohort(own_cohort)
+    model = teach(new_federation(rounds=4), slides, spec)
+    answers = Scorer(model, CPU)(read_bag(Path(slide.path))[0] for slide in slides).hit.argmax(1)
+    assert model.network.architecture.gain > 10
+    assert sum(model.classes[n] == slide.class_name for n, slide in zip(answers, slides, strict=True)) > 0.7 * len(
+        slides
+    )
 
 
 def test_a_task_gains_a_class(slides_and_spec):
