@@ -28,7 +28,7 @@ class Store:
             raise InputError(f"{path} has format {version}, from a newer fedslide. Upgrade fedslide to open it.")
         if version == 0:
             self._db.executescript(
-                "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
+                "PRAGMA page_size = 32768; PRAGMA journal_mode = WAL;"
                 "CREATE TABLE IF NOT EXISTS records (kind TEXT, key, value BLOB, PRIMARY KEY (kind, key));"
                 f"PRAGMA user_version = {FORMAT_VERSION};"
             )

@@ -2,7 +2,8 @@
 
     python -m fedslide.simulations.benchmarks.rounds
 
-Our time includes TLS, the gateway, a training step at each site and the checkpoint. Stock Flower's has none of them.
+Our overhead is a round's time less one site's training, which is timed alone on the cores that it has in the round.
+It includes TLS, the gateway, the audit record and the checkpoint. Stock Flower's has none of them.
 """
 
 import json
@@ -12,6 +13,7 @@ import subprocess
 import sysconfig
 import tempfile
 import time
+import timeit
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -19,8 +21,14 @@ from statistics import median
 
 import httpx
 import tomli_w
+import torch
 
+from fedslide.client.cohorts.cache import Cache
+from fedslide.client.site import Site
+from fedslide.common.devices import usable_cores
 from fedslide.common.flower_private import Control
+from fedslide.common.messages import Round
+from fedslide.common.methods.table import METHODS
 from fedslide.common.state_folder import open_store
 from fedslide.common.supervisor import free_port
 from fedslide.common.tasks.task import built_in_tasks
@@ -33,9 +41,9 @@ ROUNDS = 7
 MODELS = {"192-wide regions": (192, 0), "768-wide regions and patches": (768, 16)}
 
 
-def our_rounds(root: Path, width: int, patches: int) -> tuple[float, int]:
-    """The median round's seconds, and the number of weights."""
-    settings = ("--set", f"rounds={ROUNDS}", "--set", "min_steps=1", "--set", "stand_ins_per_step=1")
+def our_rounds(root: Path, width: int, patches: int) -> tuple[float, float, int]:
+    """The seconds of the median round and of the training in it, and the number of weights."""
+    settings = ("--set", f"rounds={10 * ROUNDS}", "--set", "min_steps=1", "--set", "stand_ins_per_step=1")
     with Loopback(root, "--features-from", "synthetic", "--gather", 0, *settings) as net:
         store, sites = open_store(net.folder, "coordinator"), ("A", "B")
         for site in sites:
@@ -49,7 +57,14 @@ def our_rounds(root: Path, width: int, patches: int) -> tuple[float, int]:
         for number in range(1, ROUNDS):
             wait_for(lambda number=number: store.require(Activity).round >= number)  # type: ignore[misc]
             ends.append(time.perf_counter())
-        return median(end - start for start, end in pairwise(ends)), len(store.require(Checkpoint, 1).weights)
+    weights = store.require(Checkpoint, 1).weights
+    return median(end - start for start, end in pairwise(ends)), training_seconds(root / "A", weights), len(weights)
+
+
+def training_seconds(folder: Path, weights: torch.Tensor) -> float:
+    site = Site(open_store(folder, "site"), METHODS, Cache(), torch.device("cpu"), folder)
+    torch.set_num_threads(max(1, usable_cores() // 2))
+    return min(timeit.repeat(lambda: site.train(Round(stage=1, round=1, weights=weights)), number=1, repeat=3))
 
 
 def stock_rounds(root: Path, weights: int) -> float:
@@ -88,12 +103,14 @@ def stock_rounds(root: Path, weights: int) -> float:
 def main() -> None:
     for name, (width, patches) in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
-            ours, weights = our_rounds(Path(folder), width, patches)
+            whole, training, weights = our_rounds(Path(folder), width, patches)
             stock = stock_rounds(Path(folder), weights)
+        overhead = whole - training
         print(
-            f"{name}, {4 * weights / 1e6:.1f} MB: {ours:.1f} s a round against {stock:.1f} s, {stock / ours:.1f}x",
-            flush=True,
+            f"{name}, {4 * weights / 1e6:.1f} MB: a round of {whole:.1f} s, of which {overhead:.1f} s is overhead;",
+            end=" ",
         )
+        print(f"stock Flower {stock:.1f} s, {stock / overhead:.1f}x", flush=True)
 
 
 if __name__ == "__main__":

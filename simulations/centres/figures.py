@@ -73,7 +73,7 @@ def embedding_figure(slides: Sequence[Slide], embeddings: Mapping[str, NDArray[n
             dots = [
                 axes.scatter(group[:, 0], group[:, 1], s=9, color=colours(n % 20)) for n, group in enumerate(groups)
             ]
-            axes.set_axis_off()
+            axes.set(xticks=[], yticks=[])
             if column == len(embeddings):
                 axes.legend(dots[:20], names[:20], loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return _svg(figure, synthetic)
