@@ -124,7 +124,7 @@ def test_the_papers_experiments_from_one_command(own_cohort, tmp_path):
 
 def test_slides_add_a_macenko_row(tmp_path):
     (tmp_path / "slides").mkdir()
-    rows = [{"slide_id": n, "label": "ab"[n % 2], "site": "XY"[n // 2 % 2], "fold": int(n >= 4)} for n in range(16)]
+    rows = [{"slide_id": n, "label": "ab"[n % 2], "site": "XY"[n // 2 % 2], "fold": int(n >= 4)} for n in range(32)]
     for row in rows:
         blob_slide(tmp_path / "slides" / f"{row['slide_id']}.svs", (700 + 8 * row["slide_id"], 1024))
     write_csv(tmp_path / "labels.csv", rows)
