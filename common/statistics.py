@@ -1,6 +1,7 @@
 """Cohort statistics: what a site tells the coordinator, once, about each batch's frozen features."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Self
 
 import torch
@@ -13,6 +14,7 @@ SKETCH_WIDTH = 4096
 ROWS_AT_ONCE = 1024
 
 
+@lru_cache(maxsize=1)  # Seconds of work for wide features, and a study of centres asks dozens of times.
 def sketch_matrix(width: int, seed: int) -> Tensor:
     """`[D, 4096]` random unit directions. Orthogonal blocks cover the space more evenly than independent draws."""
     generator = torch.Generator().manual_seed(derive_seed(seed, "sketch"))
