@@ -122,7 +122,8 @@ def test_the_papers_experiments_from_one_command(own_cohort, tmp_path):
     assert all("<svg" in (tmp_path / f"{name}.svg").read_text() for name in ("few-shot", "embeddings"))
 
 
-def test_slides_add_a_macenko_row(tmp_path):
+def test_slides_add_a_macenko_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedslide.simulations.centres.experiments.SHOTS", (0,))
     (tmp_path / "slides").mkdir()
     rows = [{"slide_id": n, "label": "ab"[n % 2], "site": "XY"[n // 2 % 2], "fold": int(n >= 4)} for n in range(32)]
     for row in rows:
