@@ -123,7 +123,7 @@ class Ledger:
         return len(patients_of(slide for slide in slides if not self.is_validation(slide)))
 
     def is_validation(self, slide: Slide) -> bool:
-        return is_validation(slide.patient, self.profile.seed)
+        return is_validation(slide.patient, self.profile.seed) if slide.validation is None else slide.validation
 
     def catalogue(self) -> Catalogue:
         """The coordinator's, as last heard."""

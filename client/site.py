@@ -1,7 +1,7 @@
 """A site's answer to each request. Every answer is safe to give again."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -12,15 +12,16 @@ from fedslide.client.ledger import Ledger
 from fedslide.client.policy import Cell, Gate, Outgoing, cell_of
 from fedslide.client.state import Batch, Seal
 from fedslide.client.summaries import class_references, describe, score_group
-from fedslide.client.training.buffer import Shelf, restock
+from fedslide.client.training.buffer import Shelf
+from fedslide.client.training.keeper import Keeper
 from fedslide.client.training.local import train_round
-from fedslide.client.training.step import Material
+from fedslide.client.training.material import Material
 from fedslide.common import messages
-from fedslide.common.bags import Bag, in_groups
-from fedslide.common.classifier import Classifier
-from fedslide.common.inference import Scorer, embed
+from fedslide.common.bags import Bag
+from fedslide.common.inference import Scorer
 from fedslide.common.methods.protocol import Methods
 from fedslide.common.model import Model
+from fedslide.common.networks import build_network
 from fedslide.common.seeds import derive_seed
 from fedslide.common.store import Store
 
@@ -35,10 +36,17 @@ class Site:
         self.ledger = Ledger(store)
         self.gate = Gate(store)
         self.name = self.ledger.profile.name
+        self._keeper = Keeper(store, self.name, self._bag)
         self._trained_on: list[Cell] = []
 
+    def _located(self, path: str) -> str:
+        return os.path.join(self._folder, path)  # noqa: PTH118 (pathlib is slow for a training step)
+
     def _bag(self, path: str) -> Bag:
-        return self.cache.bag(os.path.join(self._folder, path))  # noqa: PTH118 (pathlib is slow for a training step)
+        return self.cache.bag(self._located(path))
+
+    def _resident_bag(self, path: str) -> Bag:
+        return self.cache.resident_bag(self._located(path), self.device)
 
     def announce(self, poll: messages.Poll) -> Outgoing:
         self.ledger.form_batches(poll.catalogue)
@@ -76,11 +84,16 @@ class Site:
     def _gather_material(self) -> Material:
         brief = self.store.require(messages.Brief)
         batches = [self.ledger.open_batch(number) for number in brief.batches]
-        shelves = self.store.all(Shelf)
-        sealed = [self.store.require(Batch, seal.batch) for seal in self.store.all(Seal)] if shelves else []
+        method, shelves = self.methods[brief.method], self.store.all(Shelf)
+        sealed = [self.store.require(Batch, seal.batch) for seal in self.store.all(Seal)]
         self._trained_on = _cells([*batches, *sealed])
         slides = [slide for batch in batches for slide in batch.training]
-        return Material(self.ledger.profile, brief, slides, shelves, self._bag, self.device)
+        first = None
+        if method.keeps_first and batches:
+            untrained = build_network(brief.architecture, len(brief.classes))
+            first = self._keeper.asked_for(method, batches, untrained, brief.classes, brief.settings, brief.seed)
+        kept = self._keeper.kept(self.device, first)
+        return Material(self.ledger.profile, brief, slides, shelves, self._resident_bag, kept, self.device)
 
     def assess(self, candidate: messages.Candidate) -> Outgoing:
         model = candidate.model
@@ -98,11 +111,15 @@ class Site:
         """Keep the release, and seal the batches that it holds."""
         model = release.model
         batches = [batch for batch in self.ledger.open_batches() if batch.number in self._batches_in(model)]
-        shelves = []
-        if batches and model.network and self.methods[model.method].keeps_regions:
-            offered = self._offered(batches, model.network.build().to(self.device), release.seed)
-            shelves = restock(self.store.all(Shelf), offered, release.settings.buffer_regions)
+        method, shelves, kept = self.methods[model.method], [], None
+        if batches and model.network:
+            network = model.network.build().to(self.device)
+            kept = self._keeper.asked_for(method, batches, network, model.classes, release.settings, release.seed)
+            if method.keeps_regions:
+                shelves = self._keeper.shelves(batches, network, release.settings, release.seed)
         with self.store.transaction():
+            if kept:
+                self.store.put(kept)
             for shelf in shelves:
                 self.store.put(shelf, repr(tuple(shelf.name)))
             for batch in batches:
@@ -111,14 +128,6 @@ class Site:
             self.ledger.note(release=self.store.last(Model))
         self.cache.forget(self)
         return Outgoing(messages.Done())
-
-    def _offered(self, batches: Iterable[Batch], network: Classifier, seed: int) -> Iterator[Shelf]:
-        for batch in batches:
-            generator = torch.Generator().manual_seed(derive_seed(seed, self.name, "buffer", batch.number))
-            slides = iter(batch.training)
-            for bags in in_groups(self._bag(slide.path) for slide in batch.training):
-                for bag, gradient in zip(bags, embed(network, bags), strict=True):
-                    yield Shelf.of_slide(next(slides), bag, gradient, network.architecture.patches, generator)
 
     def _batches_in(self, model: Model) -> list[int]:
         return [name.number for name in model.batches if name.site == self.name]

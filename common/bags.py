@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
+
+from fedslide.common.devices import sent
 
 NUMBERS_AT_ONCE = 1 << 21
 
@@ -28,7 +31,15 @@ class Bag:
         return len(self.regions)
 
     def select(self, rows: Tensor) -> "Bag":
-        return Bag(self.regions[rows], None if self.patches is None else self.patches[rows])
+        rows = sent(rows, self.regions.device)
+        return Bag(
+            self.regions.index_select(0, rows), None if self.patches is None else self.patches.index_select(0, rows)
+        )
+
+    def to(self, device: torch.device) -> "Bag":
+        if self.regions.device == device:
+            return self
+        return Bag(sent(self.regions, device), None if self.patches is None else sent(self.patches, device))
 
     @property
     def numbers(self) -> int:
@@ -50,24 +61,25 @@ class Stack:
     def of(cls, bags: Sequence[Bag], device: torch.device) -> Self:
         lengths = [len(bag) for bag in bags]
         present = None if len(set(lengths)) == 1 else torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-        regions = pad_sequence([bag.regions for bag in bags], batch_first=True)
+        stack = torch.stack if present is None else partial(pad_sequence, batch_first=True)
+        regions = stack([bag.regions for bag in bags])
         grids = [bag.patches for bag in bags if bag.patches is not None]
         patches = with_patches = None
         if grids:
             blank = grids[0].new_zeros(1, *grids[0].shape[1:])
             filled = [blank.expand(len(bag), -1, -1) if bag.patches is None else bag.patches for bag in bags]
-            patches = pad_sequence(filled, batch_first=True)
+            patches = stack(filled)
             if len(grids) < len(bags):
                 with_patches = torch.tensor([bag.patches is not None for bag in bags])
-        optional = (None if part is None else part.to(device) for part in (patches, present, with_patches))
-        return cls(regions.to(device), *optional)
+        optional = (None if part is None else sent(part, device) for part in (patches, present, with_patches))
+        return cls(sent(regions, device), *optional)
 
     def shifted(self, spread: float, generator: torch.Generator) -> "Stack":
         """One random shift for all of a bag's rows, as a change of stain or scanner would give."""
         if not spread:
             return self
-        shift = (spread * torch.randn(len(self.regions), 1, self.regions.shape[2], generator=generator)).to(
-            self.regions.device
+        shift = self.regions.new_empty(len(self.regions), 1, self.regions.shape[2]).normal_(
+            0, spread, generator=generator
         )
         return replace(
             self, regions=self.regions + shift, patches=None if self.patches is None else self.patches + shift[:, None]

@@ -34,14 +34,29 @@ class Architecture(Record):
         return cls(kind=kind, features=spec.width, patches=spec.patches if kind == "hit" else 0, width=width)
 
 
+class Pass(NamedTuple):
+    """What a forward pass of HIT is wanted for."""
+
+    described: int = 0
+    """Give the features of each bag's first so many regions."""
+    traced_share: float = 1
+    """The share of each bag's regions that sends gradients through the patch branch."""
+    asynchronous: bool = False
+    """As in ConSlide: labels do not train the patch branch, and `mismatch` is given to train it."""
+
+
+PLAIN = Pass()
+
+
 class Output(NamedTuple):
     logits: Tensor  # [B, classes]
     slides: Tensor  # [B, width], the slide embeddings h
     regions: Tensor  # [B, described, width], the region features z
+    mismatch: Tensor  # [B], ConSlide's cross-scale loss; zeros unless the pass is asynchronous and has patches
 
 
 class Classifier(nn.Module):
-    """A subclass's `forward(stack, described)` gives an `Output`."""
+    """A subclass's `forward(stack, wanted)` gives an `Output`."""
 
     def __init__(self, architecture: Architecture, classes: int) -> None:
         super().__init__()
@@ -54,8 +69,9 @@ class Classifier(nn.Module):
     def magnified(self, rows: Tensor) -> Tensor:
         return (rows - self.centre) * self.architecture.gain if self.architecture.centre else rows
 
-    def output(self, slides: Tensor, regions: Tensor) -> Output:
-        return Output(functional.linear(slides, self.head_weight, self.head_bias), slides, regions)
+    def output(self, slides: Tensor, regions: Tensor, mismatch: Tensor | None = None) -> Output:
+        logits = functional.linear(slides, self.head_weight, self.head_bias)
+        return Output(logits, slides, regions, slides.new_zeros(len(slides)) if mismatch is None else mismatch)
 
     def grow(self, classes: Sequence[ClassName], seed: int) -> None:
         """Add a head row for each new class. A row depends on the seed and the class's name alone."""

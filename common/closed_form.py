@@ -11,6 +11,9 @@ from fedslide.common.statistics import BatchStatistics, Scatter
 from fedslide.common.tasks.task import ClassName
 from fedslide.common.tensor_records import TensorRecord
 
+# Every site is sent each model. With all of the scatter, a model would grow with the number of sites.
+DIRECTIONS_KEPT = 512
+
 
 class Moments(TensorRecord):
     means: Tensor  # [classes, 4096]
@@ -39,7 +42,8 @@ class ClosedFormHead(TensorRecord):
         lengths = products.diag()
         apart = (lengths[:, None] + lengths - 2 * products).fill_diagonal_(torch.inf).amin(1).nan_to_num(posinf=0)
         bias = moments.allowances * apart - lengths / 2 - weight @ centre
-        return cls(matrix=matrix, moments=moments, weight=weight.float(), bias=bias.float())
+        kept = moments.replace(scatter=moments.scatter.within(DIRECTIONS_KEPT))
+        return cls(matrix=matrix, moments=kept, weight=weight.float(), bias=bias.float())
 
     def scores(self, sketches: Tensor) -> Tensor:
         """`[B, classes]`: each class's log-likelihood, up to a term that is the same for all."""

@@ -1,8 +1,10 @@
 """Choosing where tensors live."""
 
 import os
+from functools import cache
 
 import torch
+from torch import Tensor
 
 from fedslide.common.errors import InputError
 
@@ -32,3 +34,23 @@ def choose_devices(names: str) -> list[torch.device]:
     if len(devices) > 1 and any(device.type != "cuda" for device in devices):
         raise InputError(f"--device {names} mixes kinds of device. Give cpu, or GPUs as in cuda:0,cuda:1.")
     return devices
+
+
+def all_devices(names: str) -> list[torch.device]:
+    """As `choose_devices`, but `auto` is every GPU."""
+    every_gpu = ",".join(f"cuda:{index}" for index in range(torch.cuda.device_count()))
+    return choose_devices(every_gpu if names == "auto" and every_gpu else names)
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on the device. A plain copy to a GPU would wait for all the work queued there."""
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and tensor.is_cpu
+        else tensor.to(device)
+    )
+
+
+@cache
+def trains_in_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -7,12 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedslide.common.bags import Stack
-from fedslide.common.classifier import Architecture, Classifier, Output
+from fedslide.common.classifier import PLAIN, Architecture, Classifier, Output, Pass
+from fedslide.common.losses import cross_scale_loss
 
 HEADS = 2
 DEPTH = 2
 KERNEL = 4
-REGIONS_AT_ONCE = 1024
+LEAST_TRACED = 4
+# A processor is fastest on what fits its cache, and a GPU on much at once.
+PATCHES_AT_ONCE_ON_CPU, PATCHES_AT_ONCE_ON_GPU = 1024, 1 << 17
 
 
 class Layer(nn.Module):
@@ -84,28 +87,44 @@ class HIT(Classifier):
         self.norm = nn.LayerNorm(width)
         self.patch_branch = PatchBranch(architecture) if architecture.patches else None
 
-    def forward(self, stack: Stack, described: int = 0) -> Output:
-        """Classify each bag, and give the features of its first `described` regions.
-
-        The last layer is computed only for the tokens asked for, which saves most of its cost.
-        """
-        tokens = torch.cat(
-            [self.class_token.expand(len(stack.regions), 1, -1), self.embed(self.magnified(stack.regions)).relu()], 1
-        )
+    def forward(self, stack: Stack, wanted: Pass = PLAIN) -> Output:
+        """The last layer is computed only for the tokens asked for, which saves most of its cost."""
+        embedded = self.embed(self.magnified(stack.regions)).relu()
+        tokens = torch.cat([self.class_token.expand(len(embedded), 1, -1), embedded], 1)
         mask = None if stack.present is None else functional.pad(stack.present, (1, 0), value=True)[:, None, None]
-        summaries = self._summarise_patches(stack)
+        summaries = mismatch = None
+        if stack.patches is not None and self.patch_branch is not None:
+            summaries = self._traced(self.patch_branch, stack.patches, wanted.traced_share).to(tokens.dtype)
+            if wanted.asynchronous:
+                mismatch = cross_scale_loss(summaries, embedded)
+                mismatch = mismatch if stack.with_patches is None else mismatch * stack.with_patches
+                summaries = summaries.detach()
         for level, layer in enumerate(self.layers):
             if summaries is not None:
                 share = 0.5 if stack.with_patches is None else 0.5 * stack.with_patches[:, None, None]
                 tokens = torch.cat([tokens[:, :1], tokens[:, 1:].lerp(summaries[:, :, level], share)], 1)
-            tokens = layer(tokens, mask, 1 + described if level == DEPTH - 1 else None)
+            tokens = layer(tokens, mask, 1 + wanted.described if level == DEPTH - 1 else None)
         tokens = self.norm(tokens)
-        return self.output(tokens[:, 0], tokens[:, 1:])
+        return self.output(tokens[:, 0], tokens[:, 1:], mismatch)
 
-    def _summarise_patches(self, stack: Stack) -> Tensor | None:
-        if stack.patches is None or self.patch_branch is None:
-            return None
-        pieces = stack.patches.flatten(0, 1).split(REGIONS_AT_ONCE)
-        return torch.unflatten(
-            torch.cat([self.patch_branch(self.magnified(piece)) for piece in pieces]), 0, stack.patches.shape[:2]
-        )
+    def _traced(self, branch: PatchBranch, patches: Tensor, share: float) -> Tensor:
+        """All regions' summaries, of which only the first have gradients.
+
+        Regions come in random order, so scaling those up gives the true gradient on average, and the backward pass
+        is two thirds of a step's work.
+        """
+        regions = patches.shape[1]
+        traced = max(LEAST_TRACED, math.ceil(share * regions))
+        if traced >= regions:
+            return self._summaries(branch, patches)
+        first = self._summaries(branch, patches[:, :traced])
+        with torch.no_grad():
+            rest = self._summaries(branch, patches[:, traced:])
+        return torch.cat([first.detach().lerp(first, regions / traced), rest], 1)
+
+    def _summaries(self, branch: PatchBranch, patches: Tensor) -> Tensor:
+        """`[B, N, k*k, D]` to `[B, N, DEPTH, width]`."""
+        at_once = max(1, (PATCHES_AT_ONCE_ON_CPU if patches.is_cpu else PATCHES_AT_ONCE_ON_GPU) // patches.shape[2])
+        groups = patches.split(max(1, at_once // patches.shape[1]))
+        pieces = [branch(self.magnified(piece)) for group in groups for piece in group.flatten(0, 1).split(at_once)]
+        return torch.unflatten(torch.cat(pieces), 0, patches.shape[:2])

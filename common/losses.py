@@ -42,3 +42,16 @@ def supervised_contrastive_loss(slides: Tensor, labels: Tensor) -> Tensor:
     positives = (labels[:, None] == labels) & ~itself
     counts = positives.sum(1)
     return -((log_shares * positives).sum(1) / counts.clamp_min(1)).sum() / (counts > 0).sum().clamp_min(1)
+
+
+def cross_scale_loss(summaries: Tensor, regions: Tensor) -> Tensor:
+    """ConSlide's CSSL, for each bag: how far the Gram matrices of its patch summaries and its regions differ.
+
+    `summaries [B, N, levels, W]` give one term for each level. `regions` is `[B, N, W]`.
+    """
+
+    def gram(rows: Tensor) -> Tensor:
+        standardised = functional.layer_norm(rows, rows.shape[-2:])
+        return standardised @ standardised.mT
+
+    return (gram(summaries.transpose(1, 2)) - gram(regions)[:, None]).square().mean((2, 3)).sum(1)

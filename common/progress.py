@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TypeVar
 
 from rich.console import Console
@@ -24,14 +25,16 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         job = bar.add_task(escape(description), total=total)
-        last_line = time.monotonic()
+        started = last_line = time.monotonic()
 
         def advance(amount: float) -> None:
             nonlocal last_line
             bar.advance(job, amount)
             if not console.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
-                say(f"{description}: {bar.tasks[0].percentage:.0f}%")
+                done = max(bar.tasks[0].percentage, 1e-3)
+                left = timedelta(seconds=round((last_line - started) * (100 - done) / done))
+                say(f"{description}: {done:.0f}%, about {left} left")
 
         yield advance
 

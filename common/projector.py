@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fedslide.common.bags import Stack, scale_rows
-from fedslide.common.classifier import Architecture, Classifier, Output
+from fedslide.common.classifier import PLAIN, Architecture, Classifier, Output, Pass
 from fedslide.common.losses import TEMPERATURE
 
 HIDDEN_PER_OUTPUT = 4
@@ -20,7 +20,7 @@ class Projector(Classifier):
                 [nn.Linear(architecture.features, hidden), nn.ReLU(), nn.Linear(hidden, architecture.width)]
             )
 
-    def forward(self, stack: Stack, described: int = 0) -> Output:
+    def forward(self, stack: Stack, wanted: Pass = PLAIN) -> Output:
         # Padding is zero and the length is scaled away, so the sum serves as the mean.
         slides = normalize(self.project(self.magnified(scale_rows(stack.regions.sum(1)))))
         return self.output(slides, slides[:, None][:, :0])

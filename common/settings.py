@@ -20,6 +20,7 @@ class Settings(Record):
     learning_rate: PositiveFloat = 2e-3
     weight_decay: NonNegativeFloat = 0.3
     slide_noise: NonNegativeFloat = 0.3
+    patch_gradient_share: float = Field(default=0.1, gt=0, le=1)
 
     # ADaFGrad's alpha, beta, gamma and tau, and its larger buffer.
     prototype_weight: NonNegativeFloat = 0.01
@@ -31,6 +32,7 @@ class Settings(Record):
 
     stand_in_weight: NonNegativeFloat = 0.8
     stand_ins_per_step: PositiveInt = 8
+    stand_in_references: bool = True
     contrastive_weight: NonNegativeFloat = 0.1
     prior_strength: NonNegativeFloat = 0.25
     rehearsal_share: float = Field(default=2 / 3, gt=0, lt=1)
@@ -39,6 +41,12 @@ class Settings(Record):
     shrinkage: NonNegativeFloat = 0.3
     site_scatter_weight: NonNegativeFloat = 8
     new_site_allowance: float = Field(default=0.2, ge=0, lt=0.5)  # A half would swallow the nearest class.
+
+    # The baselines' own.
+    buffer_slides: PositiveInt = 30
+    penalty_weight: NonNegativeFloat = 1
+    distillation_weight: NonNegativeFloat = 0.2
+    cross_scale_weight: NonNegativeFloat = 1e-5
 
     def changed(self, changes: Mapping[str, object], source: object) -> Self:
         return self.from_user({**self.model_dump(), **changes}, source)

@@ -63,11 +63,17 @@ class Scatter(TensorRecord):
         remainder, count = sum(part.remainder for part in parts), sum(part.count for part in parts)
         return cls(directions=directions, remainder=remainder, count=count)
 
+    def within(self, rank: int) -> "Scatter":
+        if len(self.directions) <= rank:
+            return self
+        cut = Scatter.cut(self.directions, rank, self.count)
+        return cut.replace(remainder=cut.remainder + self.remainder)
+
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """`[count, D]` from the zero-mean Gaussian that has this scatter."""
         rank, width = self.directions.shape
-        along = torch.randn(count, rank, generator=generator)
-        around = torch.randn(count, width, generator=generator)
+        along = self.directions.new_empty(count, rank).normal_(generator=generator)
+        around = self.directions.new_empty(count, width).normal_(generator=generator)
         return around.addmm_(along, self.directions, alpha=self.count**-0.5, beta=(self.remainder / self.count) ** 0.5)
 
 

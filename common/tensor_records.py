@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from pydantic import ConfigDict
 
+from fedslide.common.devices import sent
 from fedslide.common.records import Record
 
 TENSOR = "$tensor"
@@ -20,6 +21,9 @@ class TensorRecord(Record):
         outline = _set_tensors_aside(self.model_dump(), "", tensors)
         return safetensors.torch.save(tensors, metadata={"fedslide": json.dumps(outline)})
 
+    def to(self, device: torch.device) -> Self:
+        return self.replace(**{name: _moved(value, device) for name, value in self})
+
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         tensors = safetensors.torch.load(data)
@@ -27,6 +31,16 @@ class TensorRecord(Record):
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         outline = header["__metadata__"]["fedslide"]
         return cls.model_validate(json.loads(outline, object_hook=lambda d: tensors[d[TENSOR]] if TENSOR in d else d))
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):
+        return sent(value, device)
+    if isinstance(value, TensorRecord):
+        return value.to(device)
+    if isinstance(value, dict):
+        return {key: _moved(item, device) for key, item in value.items()}
+    return tuple(_moved(item, device) for item in value) if type(value) is tuple else value
 
 
 def _set_tensors_aside(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:

@@ -14,6 +14,7 @@ from fedslide.common.learner import Learner
 from fedslide.common.methods.protocol import Methods
 from fedslide.common.model import Model, Network
 from fedslide.common.networks import build_network
+from fedslide.common.projector import nearest_mean_head
 from fedslide.common.seeds import derive_seed
 from fedslide.common.statistics import BatchStatistics, sketch_matrix
 from fedslide.common.store import Store
@@ -51,6 +52,7 @@ class StageRun:
         self.federation = store.require(Federation)
         self.settings = self.federation.settings
         self.method = methods[self.federation.method]
+        self._uses_class_means = self.method.network != "hit" and not self.method.uses_text
         assert self.federation.spec is not None, "the first stage fixes the feature spec"
         self.spec = self.federation.spec
         self.tasks = {task.name: task for task in store.all(Task)}
@@ -85,7 +87,7 @@ class StageRun:
             network=self._network(self.method.network, trainers, statistics) if self.method.network else None,
             closed_form=head,
         )
-        if candidate.network and self.method.network != "hit":
+        if self._uses_class_means and candidate.network:
             candidate = candidate.replace(network=self._with_class_means(candidate, candidate.network, statistics))
         self._release(candidate)
 
@@ -130,7 +132,10 @@ class StageRun:
         settings, number = self.settings, self.stage.number
         architecture = Architecture.for_features(self.spec, settings.width, kind)
         if not trainers:
-            return Network.of(build_network(architecture, len(self.classes)))
+            network = Network.of(build_network(architecture, len(self.classes)))
+            if self.method.uses_text:
+                return network.replace(weights=nearest_mean_head(self._prototypes()[: len(self.classes)]))
+            return network
         if self.previous and self.previous.network:
             architecture = self.previous.network.architecture
         elif statistics:
@@ -138,7 +143,7 @@ class StageRun:
         brief = self._brief(architecture, statistics, len(trainers))
         learner = Learner.seeded(brief.architecture, brief.text_width, brief.seed)
         learner.network.grow(self.old_classes, brief.seed)
-        if self.previous:
+        if self.previous and not self.method.starts_over:
             learner.load_vector(self.store.require(Checkpoint, number - 1).weights)
         learner.network.grow(self.classes[len(self.old_classes) :], brief.seed)
         state = self.store.get(Checkpoint, number) or Checkpoint(round=0, weights=learner.to_vector())
@@ -160,10 +165,13 @@ class StageRun:
         learner.load_vector(state.weights)
         return Network.of(learner.network)
 
+    def _prototypes(self) -> Tensor:
+        return prototype_buffer(self.store, self.federation.text_encoder, self.tasks, self.classes)
+
     def _brief(self, architecture: Architecture, statistics: list[BatchStatistics], sites: int) -> messages.Brief:
         prototypes = population = None
         if self.method.uses_text:
-            prototypes = prototype_buffer(self.store, self.federation.text_encoder, self.tasks, self.classes)
+            prototypes = self._prototypes()
         if statistics:
             references = [self._references(batch, architecture.width) for batch in self.batches]
             population = aggregation.population(
@@ -189,7 +197,7 @@ class StageRun:
 
     def _assess(self, candidate: Model) -> tuple[list[messages.GroupScore], dict[BatchName, Tensor]]:
         """The sites' validation scores and, for a method that uses them, the new batches' references."""
-        wanted = candidate.network and (self.method.uses_statistics or self.method.network != "hit")
+        wanted = candidate.network and (self.method.uses_statistics or self._uses_class_means)
         new = self.stage.batches if wanted else ()
         width = candidate.network.architecture.width if candidate.network else 0
         requests = {

@@ -1,6 +1,6 @@
 """A coordinator and its sites in one process, running the real apps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from flwr.clientapp import ClientApp
@@ -12,20 +12,27 @@ from fedslide.client.ledger import Ledger
 from fedslide.client.site import Site
 from fedslide.client.state import Profile
 from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.methods.protocol import Method
 from fedslide.common.model import Model
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import Task
 from fedslide.server.app import UNTIL_IDLE, build_server_app
 from fedslide.server.link import Connection
 from fedslide.server.state import Federation
-from fedslide.simulations.baselines.table import ALL_METHODS
 from fedslide.simulations.grid import COORDINATOR_NODE, LocalGrid, context_of
 
 
 class LocalFederation:
     def __init__(
-        self, federation: Federation, tasks: Sequence[Task], min_patients: int, device: torch.device, cache: Cache
+        self,
+        federation: Federation,
+        method: Method,
+        tasks: Sequence[Task],
+        min_patients: int,
+        device: torch.device,
+        cache: Cache,
     ) -> None:
+        self._methods = {federation.method: method}
         self.store = Store()
         self.store.put(federation)
         for task in tasks:
@@ -48,14 +55,15 @@ class LocalFederation:
     def _join(self, name: str) -> None:
         store = Store()
         store.put(self._profile.replace(name=name))
-        site = Site(store, ALL_METHODS, self.cache, self._device)
+        site = Site(store, self._methods, self.cache, self._device)
         node_id = COORDINATOR_NODE + len(self._apps) + 1
         self._apps[node_id] = build_client_app(site)
         self.ledgers[name] = site.ledger
         self._roster[name] = Connection(node_id, "the start")
 
-    def settle(self, on_round: Callable[[int], None] = lambda _: None) -> Model | None:
+    def settle(self, on_round: Callable[[int], None] = lambda _: None, away: Collection[str] = ()) -> Model | None:
         """Run until no batch waits, and give the newest release."""
-        app = build_server_app(self.store, ALL_METHODS, lambda: self._roster, on_round)
+        roster = {site: None if site in away else connection for site, connection in self._roster.items()}
+        app = build_server_app(self.store, self._methods, lambda: roster, on_round)
         app(self.grid, context_of(COORDINATOR_NODE, {UNTIL_IDLE: True}))
         return self.store.get(Model, self.store.last(Model))

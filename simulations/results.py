@@ -37,10 +37,13 @@ class FoldResult(Record):
     """The same metrics for each head alone."""
     accuracy_by_stage: tuple[dict[str, float], ...]
     """After each stage, the class-incremental accuracy of each task that has arrived."""
-    fusion: Fusion
+    fusion: Fusion | None
+    """None where each site has its own model."""
     calibrated: bool
     withheld: tuple[WithheldClass, ...]
     seconds: float
+    peak_megabytes: float | None
+    peak_gpu_megabytes: float | None
     bytes_from_sites: int
     bytes_to_sites: int
 
@@ -90,3 +93,7 @@ class Results(Record):
     left_out: tuple[Outcome, ...]
     """Slides that were empty, or could not be extracted."""
     methods: dict[str, MethodResult]
+    not_run: dict[str, str]
+    """Why a group's members were left out."""
+    provenance: dict[str, str]
+    """The command, the versions, the device, and digests of the code and the cohort."""

@@ -1,12 +1,13 @@
 """A scenario: which tasks are learned, and when each reaches each site."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fedslide.client.cohorts.labels import infer_tasks, resolve_labels
 from fedslide.client.cohorts.slide import Slide
@@ -14,6 +15,7 @@ from fedslide.common.errors import InputError, refuse, suggest
 from fedslide.common.progress import say
 from fedslide.common.records import Record
 from fedslide.common.tasks.task import Task, built_in_tasks, find_task, load_task, plain
+from fedslide.simulations.timeline import Timeline
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("scenarios").glob("*.toml"))}
 AUTO = "auto"
@@ -26,6 +28,19 @@ class SitePlan(Record):
     """The step at which the first of them arrives."""
     at: dict[str, NonNegativeInt] = {}
     """A step for single tasks, which overrides the order."""
+    leaves: NonNegativeInt | None = None
+    """The first step at which the site is away."""
+    returns: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _leaves_first(self) -> Self:
+        if self.returns is not None and (self.leaves is None or self.returns <= self.leaves):
+            raise ValueError("returns needs an earlier step for leaves")
+        return self
+
+    @property
+    def absence(self) -> range:
+        return range(0) if self.leaves is None else range(self.leaves, self.returns or sys.maxsize)
 
 
 class SyntheticPlan(Record):
@@ -46,6 +61,10 @@ class ScenarioFile(Record):
     tiling: str = "regions"
     synthetic: SyntheticPlan = SyntheticPlan()
     text_encoder: str | None = None
+    aligned_with_text: bool = False
+    """The features are in the text encoder's own space."""
+    ratios: dict[str, tuple[PositiveFloat, PositiveFloat, PositiveFloat]] = {}
+    """By task, the training, validation and test shares of a random draw."""
     sites: dict[str, SitePlan] = {}
     settings: dict[str, dict[str, Any]] = Field(default={})
     """Changes to each method's defaults."""
@@ -93,8 +112,15 @@ class Scenario:
                 slides = [slide for slide in slides if slide.task not in others]
         return resolve_labels(slides, tasks)
 
-    def arrivals(self, slides: Sequence[Slide], tasks: Sequence[Task], pooled: bool) -> dict[tuple[str, str], int]:
-        """The step at which each (site, task) arrives. What a site's plan leaves out never does."""
+    def named(self, name: str, tasks: Sequence[Task], place: str) -> str:
+        """A task's short name."""
+        if not (task := find_task(tasks, name)):
+            remedy = suggest(name, (task.name for task in tasks))
+            raise InputError(f"{place} names the unknown task {name!r}. {remedy}")
+        return task.name
+
+    def timeline(self, slides: Sequence[Slide], tasks: Sequence[Task], pooled: bool) -> Timeline:
+        """What arrives while its site is away waits for the site's return."""
         sites = {plain(slide.site or ""): slide.site or "" for slide in slides}
         plans: dict[str, SitePlan] = defaultdict(SitePlan)
         for name, plan in () if pooled else self.file.sites.items():
@@ -108,8 +134,7 @@ class Scenario:
             if len(set(order)) < len(order):
                 raise InputError(f"{self.name}: sites.{site}.order lists a task twice. Remove one.")
             for name, step in [*((name, plan.start + index) for index, name in enumerate(order)), *plan.at.items()]:
-                if not (task := find_task(tasks, name)):
-                    remedy = suggest(name, (task.name for task in tasks))
-                    raise InputError(f"{self.name}: sites.{site} names the unknown task {name!r}. {remedy}")
-                steps[site, task.name] = step
-        return steps
+                task = self.named(name, tasks, f"{self.name}: sites.{site}")
+                steps[site, task] = plan.returns if step in plan.absence else step
+        arrivals = {key: step for key, step in steps.items() if step is not None}
+        return Timeline(arrivals, {site: plan.absence for site, plan in plans.items() if plan.absence})

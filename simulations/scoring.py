@@ -32,6 +32,17 @@ class Snapshot:
     """HIT's logits when the classes yet to come are given their seeded initial rows, for forward transfer."""
 
 
+def joined(parts: Sequence[tuple[Sequence[int], Mapping[str, Snapshot]]], slides: int) -> dict[str, Snapshot]:
+    """The snapshots of models that each answer for some rows. A row that none answers for has no class."""
+    found = {}
+    for head, first in parts[0][1].items():
+        known = np.full((slides, first.known.shape[1]), NEVER)
+        for rows, snapshots in parts:
+            known[rows] = snapshots[head].known
+        found[head] = Snapshot(known)
+    return found
+
+
 class Examiner:
     def __init__(
         self, slides: Sequence[Slide], tasks: Sequence[Task], seed: int, cache: Cache, device: torch.device

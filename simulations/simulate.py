@@ -1,28 +1,33 @@
 """`simulate`: check everything, run each method on each fold, and write the results."""
 
-from collections import defaultdict
+import platform
+import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
-from itertools import product
 from os import PathLike
 from pathlib import Path
 
-from fedslide.client.cohorts.slide import Slide, patients_of
-from fedslide.common.devices import choose_devices
+import torch
+
+from fedslide.client.cohorts.slide import patients_of
+from fedslide.common.devices import all_devices
 from fedslide.common.errors import InputError, look_up
-from fedslide.common.files import make_folder, write_file, write_table
+from fedslide.common.files import write_file, write_table
 from fedslide.common.progress import say
-from fedslide.common.tasks.task import Task
-from fedslide.server.prototypes import class_phrasings, make_prototype
+from fedslide.common.settings import Settings
 from fedslide.server.state import Federation
 from fedslide.simulations.baselines.table import ALL_METHODS
-from fedslide.simulations.folds import split
 from fedslide.simulations.pool import run_trials
-from fedslide.simulations.report import render_report
-from fedslide.simulations.results import FoldResult, MethodResult, Prediction, Results
+from fedslide.simulations.report.page import write_report
+from fedslide.simulations.results import MethodResult, Prediction, Results
+from fedslide.simulations.saved_runs import SavedRuns, bag_digests, code_digest, digest_of
 from fedslide.simulations.scenario import Scenario
-from fedslide.simulations.study import Reading, at_one_site, open_study
-from fedslide.simulations.trial import Trial
+from fedslide.simulations.study import Reading, Study, open_study
+from fedslide.simulations.text_side import prepare_text
+from fedslide.simulations.timeline import ONE_SITE, Moment, Timeline, at_one_site
+from fedslide.simulations.trial import Outcome, Trial
+from fedslide.simulations.variants import POOLED, Variant, read_variants
 
 
 def simulate(
@@ -46,35 +51,46 @@ def simulate(
     tuning: bool = False,
     jobs: int | None = None,
     synthetic: bool = False,
+    draws: int | None = None,
+    order: Sequence[str] | None = None,
+    sites: int | None = None,
+    skew: float = 0,
+    figures: bool = True,
 ) -> Results:
     """Replay a federation on one machine, and write its results to the folder `out`.
 
     A cohort of slides is extracted first, as by `extract`, and slides that fail or are empty are left out.
     `settings` changes every method's defaults. `tuning` scores on patients held out of the training folds, and
     leaves the test fold unread. `synthetic` marks the outputs, for `data` that was generated.
+    Runs that `out` already holds, from the same code, settings and data, are not run again.
     """
-    plan, chosen_device, out = Scenario.load(str(scenario)), choose_devices(device)[0], Path(out)
+    plan, devices, out = Scenario.load(str(scenario)), all_devices(device), Path(out)
     if jobs is not None and jobs < 1:
         raise InputError("--jobs must be 1 or more.")
-    federations = _federations(plan, [methods] if isinstance(methods, str) else methods, settings or {}, seed)
+    entries = [methods] if isinstance(methods, str) else list(methods)
+    chosen = _with_settings(plan, read_variants(entries), settings or {})
     cohort = None if data is None else Path(data)
     reading = Reading(
         cohort, folds, fold_column, site_column, pooled, encoder, tiling, macenko, input_size, features_from
     )
+    reading = replace(reading, draws=draws, order=order, sites=sites, skew=skew)
     with open_study(plan, reading, seed, device) as study:
         synthetic = synthetic or study.generated
-        federations = [each.replace(text_encoder=study.text_encoder, synthetic=synthetic) for each in federations]
-        make_folder(out / "models")
-        _prepare_text(federations, study.tasks)
-        trials = []
-        for federation, fold in product(federations, study.folds):
-            training, test = split(study.slides, fold, tuning, seed)
-            steps = _steps(training, study.arrivals, federation)
-            trials.append(
-                Trial(federation, fold, study.tasks, study.spec, steps, test, plan.file.min_patients, chosen_device)
+        not_run = prepare_text(list(chosen), study, plan.file.aligned_with_text)
+        federations = {
+            variant: Federation(
+                method=variant.base, settings=own, seed=seed, text_encoder=study.text_encoder, synthetic=synthetic
             )
-        by_method = _run(trials, jobs, out)
+            for variant, own in chosen.items()
+            if variant.name not in not_run
+        }
+        trials = _trials(study, federations, tuning, seed, plan.file.min_patients)
+        bags, code = bag_digests(study.slides), code_digest()
+        outcomes = _run(trials, SavedRuns(out, bags, [code, devices[0].type]), devices, jobs)
 
+    runs: dict[str, list[tuple[Trial, Outcome]]] = {variant.name: [] for variant in federations}
+    for trial, outcome in zip(trials, outcomes, strict=True):
+        runs[trial.variant.name].append((trial, outcome))
     results = Results(
         scenario=Path(plan.name).name,
         data="synthetic" if synthetic else study.name,
@@ -84,64 +100,89 @@ def simulate(
         version=version("fedslide"),
         spec=study.spec,
         tasks={task.name: tuple(task.classes) for task in study.tasks},
-        sites=tuple(sorted({site for site, _ in study.arrivals})),
+        sites=tuple(sorted({site for site, _ in study.timeline.arrivals})),
         slides=len(study.slides),
         patients=len(patients_of(study.slides)),
         left_out=tuple(study.left_out),
-        methods={f.method: MethodResult.of(f.settings, by_method[f.method]) for f in federations},
+        methods={
+            variant.name: MethodResult.of(federation.settings, [outcome.result for _, outcome in runs[variant.name]])
+            for variant, federation in federations.items()
+        },
+        not_run=not_run,
+        provenance={
+            "command": _command(plan, reading, entries, settings or {}, seed, tuning),
+            "device": torch.cuda.get_device_name(devices[0])
+            if devices[0].type == "cuda"
+            else f"cpu, {platform.machine()}",
+            "python": platform.python_version(),
+            **{package: version(package) for package in ("fedslide", "torch", "flwr", "numpy")},
+            "text encoder": Path(study.text_encoder).name,
+            "code digest": code[:16],
+            "cohort digest": digest_of([(s.slide_id, s.patient, s.task, s.label, bags[s.path]) for s in study.slides])[
+                :16
+            ],
+        },
     )
+    rows = (
+        (name, trial.fold, *row) for name, own in runs.items() for trial, outcome in own for row in outcome.predictions
+    )
+    write_table(out / "predictions.csv", ("method", "fold", *Prediction._fields), rows)
     write_file(out / "results.json", results.model_dump_json(indent=1))
-    write_file(out / "report.html", render_report(results))
+    write_report(out, results, study.slides, runs, figures)
     return results
 
 
-def _federations(plan: Scenario, methods: Sequence[str], changes: Mapping[str, object], seed: int) -> list[Federation]:
-    from_file = {
-        name: look_up(ALL_METHODS, name, "method").defaults.changed(values, f"{plan.name}, settings.{name}")
-        for name, values in plan.file.settings.items()
-    }
-    return [
-        Federation(
-            method=name,
-            settings=from_file.get(name, look_up(ALL_METHODS, name, "method").defaults).changed(changes, "--set"),
-            seed=seed,
-        )
-        for name in dict.fromkeys(methods)
-    ]
+def _with_settings(
+    plan: Scenario, variants: Sequence[Variant], changes: Mapping[str, object]
+) -> dict[Variant, Settings]:
+    """A switch overrides `--set`, which overrides the scenario."""
+    known = {**ALL_METHODS, **{variant.base: variant.method() for variant in variants}}
+    defaults = {name: method.defaults for name, method in known.items()}
+    for name, values in plan.file.settings.items():
+        defaults[name] = look_up(defaults, name, "method").changed(values, f"{plan.name}, settings.{name}")
+    return {variant: variant.switched(defaults[variant.base].changed(changes, "--set")) for variant in variants}
 
 
-def _prepare_text(federations: Sequence[Federation], tasks: Sequence[Task]) -> None:
-    """Fill the prototype cache, so that the encoder is loaded once and a failure comes before any training."""
-    if any(ALL_METHODS[federation.method].uses_text for federation in federations):
-        for phrases in class_phrasings([(task, label) for task in tasks for label in task.classes]):
-            make_prototype(federations[0].text_encoder, phrases)
+def _trials(
+    study: Study, federations: Mapping[Variant, Federation], tuning: bool, seed: int, min_patients: int
+) -> list[Trial]:
+    in_turn = Timeline({(ONE_SITE, task.name): step for step, task in enumerate(study.tasks)})
+    trials = []
+    for fold in study.folds:
+        training, test = study.split(fold, tuning, seed)
+        for variant, federation in federations.items():
+            moments, scored = study.timeline.moments(training), test
+            if variant.method().sees_everything:
+                moments = [Moment(at_one_site([slide for moment in moments for slide in moment.slides]))]
+            elif POOLED in variant.switches:
+                moments, scored = in_turn.moments(at_one_site(training)), at_one_site(test)
+            trials.append(Trial(variant, federation, fold, study.tasks, study.spec, moments, scored, min_patients))
+    return trials
 
 
-def _steps(
-    slides: Sequence[Slide], arrivals: Mapping[tuple[str, str], int], federation: Federation
-) -> list[list[Slide]]:
-    steps = defaultdict(list)
-    for slide in slides:
-        if (step := arrivals.get((slide.site or "", slide.task))) is not None:
-            steps[step].append(slide)
-    if ALL_METHODS[federation.method].sees_everything:
-        return [at_one_site([slide for step in steps.values() for slide in step])]
-    return [steps[step] for step in sorted(steps)]
+def _run(trials: Sequence[Trial], saved: SavedRuns, devices: Sequence[torch.device], jobs: int | None) -> list[Outcome]:
+    done = {index: outcome for index, trial in enumerate(trials) if (outcome := saved.find(trial))}
+    if done:
+        say(f"{len(done)} of {len(trials)} runs were saved earlier, and are not run again.")
+    left = [index for index in range(len(trials)) if index not in done]
+    for position, outcome, models in run_trials([trials[index] for index in left], devices, jobs):
+        trial, result = trials[left[position]], outcome.result
+        saved.save(trial, outcome, models)
+        done[left[position]] = outcome
+        say(f"{trial.variant.name}, fold {trial.fold}: ACC {result.metrics['acc']:.1f} in {result.seconds:.0f} s")
+    return [done[index] for index in range(len(trials))]
 
 
-def _run(trials: Sequence[Trial], jobs: int | None, out: Path) -> dict[str, list[FoldResult]]:
-    """Run the trials, and write their models and predictions."""
-    finished: dict[tuple[str, int], tuple[FoldResult, list[Prediction]]] = {}
-    for index, outcome in run_trials(trials, jobs):
-        trial = trials[index]
-        method, result = trial.federation.method, outcome.result
-        write_file(out / "models" / f"{method}-fold{trial.fold}.safetensors", outcome.model)
-        finished[method, trial.fold] = result, outcome.predictions
-        say(f"{method}, fold {trial.fold}: ACC {result.metrics['acc']:.1f} in {result.seconds:.0f} s")
-    by_method, rows = defaultdict(list), []
-    for trial in trials:
-        result, predictions = finished[trial.federation.method, trial.fold]
-        by_method[trial.federation.method].append(result)
-        rows += [(trial.federation.method, trial.fold, *prediction) for prediction in predictions]
-    write_table(out / "predictions.csv", ("method", "fold", *Prediction._fields), rows)
-    return by_method
+def _command(
+    plan: Scenario, reading: Reading, methods: Sequence[str], changes: Mapping[str, object], seed: int, tuning: bool
+) -> str:
+    """Folders are left out of paths, so that a report can be passed on."""
+    words = ["fedslide", "simulate", Path(plan.name).name, "--out", "DIR"]
+    words += [word for entry in methods for word in ("--method", Path(entry).name)]
+    words += [word for key, value in changes.items() for word in ("--set", f"{key}={value}")]
+    for name, value in {**vars(reading), "seed": seed, "tuning": tuning}.items():
+        if value:
+            text = ",".join(map(str, value)) if name in ("folds", "order") else str(value)
+            shown = Path(text).absolute().name if name in ("data", "encoder") else text
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [shown])]
+    return shlex.join(words)

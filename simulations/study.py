@@ -17,11 +17,10 @@ from fedslide.common.errors import InputError, refuse, suggest
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.progress import say
 from fedslide.common.tasks.task import Task
-from fedslide.simulations.folds import with_folds
+from fedslide.simulations.folds import Ratios, draw, split, with_folds, with_sites
 from fedslide.simulations.scenario import Scenario
 from fedslide.simulations.synthetic import Shape, generate_cohort
-
-POOLED = "pooled"
+from fedslide.simulations.timeline import Timeline, at_one_site
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,20 @@ class Reading:
     macenko: bool = False
     input_size: int | None = None
     features_from: str | None = None
+    draws: int | None = None
+    order: Sequence[str] | None = None
+    sites: int | None = None
+    skew: float = 0
+
+    def check(self) -> None:
+        if sum(map(bool, (self.pooled, self.site_column, self.sites))) > 1:
+            raise InputError("Sites come from either --pooled, --site-column or --sites. Give only one.")
+        if self.draws is not None and self.fold_column:
+            raise InputError("--draws makes its own splits. Give either it or --fold-column.")
+        if self.skew and not self.sites:
+            raise InputError("--skew is for sites that are dealt out. Add --sites N.")
+        if not 0 <= self.skew <= 1000 or any(count is not None and count < 1 for count in (self.draws, self.sites)):
+            raise InputError("--draws and --sites must be 1 or more, and --skew from 0 to 1000.")
 
 
 @dataclass(frozen=True)
@@ -50,20 +63,24 @@ class Study:
     slides: list[Slide]
     spec: FeatureSpec
     folds: list[int]
-    arrivals: dict[tuple[str, str], int]
+    ratios: dict[str, Ratios] | None
+    """Given when the folds are random draws."""
+    timeline: Timeline
     left_out: list[Outcome]
     text_encoder: str
 
-
-def at_one_site(slides: Sequence[Slide]) -> list[Slide]:
-    """Each slide remembers its centre, for the methods that contrast centres."""
-    return [slide.replace(site=POOLED, centre=slide.centre or slide.site) for slide in slides]
+    def split(self, fold: int, tuning: bool, seed: int) -> tuple[list[Slide], list[Slide]]:
+        if self.ratios is None:
+            return split(self.slides, fold, tuning, seed)
+        training, test = draw(self.slides, fold, self.ratios, tuning, seed)
+        if not test:
+            raise InputError("No class has patients enough for a share of them to be scored. Leave out --draws.")
+        return training, test
 
 
 @contextmanager
 def open_study(plan: Scenario, reading: Reading, seed: int, device: str) -> Iterator[Study]:
-    if reading.pooled and reading.site_column:
-        raise InputError("--pooled puts all slides at one site. Give either it or --site-column.")
+    reading.check()
     if reading.data is None and plan.file.data:
         reading = replace(reading, data=plan.folder / plan.file.data)
     with tempfile.TemporaryDirectory() as scratch:
@@ -73,30 +90,35 @@ def open_study(plan: Scenario, reading: Reading, seed: int, device: str) -> Iter
 def _study(plan: Scenario, cohort: Cohort, reading: Reading, seed: int, device: str) -> Study:
     encoder, tiling = reading.encoder or plan.file.encoder or DEFAULT_ENCODER, reading.tiling or plan.file.tiling
     recipe = Recipe.choose(encoder, tiling, reading.macenko, reading.input_size)
-    site_column, fold_column = cohort.column(reading.site_column, "site"), cohort.column(reading.fold_column, "fold")
+    site_column = cohort.column(reading.site_column, "site")
+    fold_column = None if reading.draws else cohort.column(reading.fold_column, "fold")
     slides = cohort.slides(site_column, fold_column)
-    tasks = plan.tasks(slides)
+    tasks = _in_order(plan, plan.tasks(slides), reading.order)
+    ratios = {plan.named(name, tasks, f"{plan.name}: ratios"): shares for name, shares in plan.file.ratios.items()}
     asks_for_pixels = bool(reading.encoder or reading.tiling or reading.macenko or reading.input_size)
     slides = cohort.with_files(plan.label(slides, tasks), from_pixels=asks_for_pixels)
-    # Folds come before pooling, so that a pooled run and a federated one have the same test slides.
+    # Folds come before pooling and dealing, so that all such runs have the same test slides.
     slides = sorted(slides if fold_column else with_folds(slides, seed), key=lambda slide: slide.slide_id)
-    slides = at_one_site(slides) if reading.pooled or not site_column else slides
+    if reading.sites:
+        slides = with_sites(slides, reading.sites, reading.skew, seed)
+    elif reading.pooled or not site_column:
+        slides = at_one_site(slides)
 
-    arrivals = plan.arrivals(slides, tasks, reading.pooled)
-    arriving = {slide.task for slide in slides if (slide.site, slide.task) in arrivals}
+    timeline = plan.timeline(slides, tasks, reading.pooled)
+    arriving = {slide.task for slide in slides if (slide.site, slide.task) in timeline.arrivals}
     if not arriving:
         raise InputError(f"Under {plan.name} no slide reaches any site. Check its sites' orders against the table.")
     if absent := [task.name for task in tasks if task.name not in arriving]:
         say(f"Left out, because no site has slides for them: {', '.join(absent)}.")
     slides = [slide for slide in slides if slide.task in arriving]
-    _chosen_folds(slides, reading.folds, cohort)  # Before hours of extraction.
+    _chosen_folds(slides, reading, cohort)  # Before hours of extraction.
 
     from_pixels = not is_bag(slides[0].path)
     slides, left_out = with_bags(slides, recipe, device)
     if not slides:
         refuse([outcome.reason for outcome in left_out])
     spec = check_bags(slides, reading.features_from)
-    made_here = spec.encoder if spec.weights_hash else None
+    made_here = spec.weights_hash is not None and recipe.encoder.name == spec.encoder
     return Study(
         name=cohort.folder.resolve().name,
         generated=reading.data is None,
@@ -104,11 +126,21 @@ def _study(plan: Scenario, cohort: Cohort, reading: Reading, seed: int, device: 
         tasks=[task for task in tasks if task.name in arriving],
         slides=slides,
         spec=spec,
-        folds=_chosen_folds(slides, reading.folds, cohort),
-        arrivals=arrivals,
+        folds=_chosen_folds(slides, reading, cohort),
+        ratios=ratios if reading.draws else None,
+        timeline=timeline,
         left_out=left_out,
-        text_encoder=plan.file.text_encoder or text_side(made_here, trusted=recipe.encoder.name == made_here),
+        text_encoder=plan.file.text_encoder or text_side(spec.encoder if spec.weights_hash else None, made_here),
     )
+
+
+def _in_order(plan: Scenario, tasks: Sequence[Task], order: Sequence[str] | None) -> list[Task]:
+    if order is None:
+        return list(tasks)
+    names = [plan.named(name, tasks, "--order") for name in order]
+    if sorted(names) != sorted(task.name for task in tasks):
+        raise InputError(f"--order must name each task once: {', '.join(task.name for task in tasks)}.")
+    return sorted(tasks, key=lambda task: names.index(task.name))
 
 
 def _generate(plan: Scenario, folder: Path, seed: int) -> Path:
@@ -121,9 +153,11 @@ def _generate(plan: Scenario, folder: Path, seed: int) -> Path:
     return generate_cohort(folder, plan.tasks(), shape)
 
 
-def _chosen_folds(slides: Sequence[Slide], folds: Sequence[int] | None, cohort: Cohort) -> list[int]:
-    present = sorted({slide.fold for slide in slides if slide.fold is not None})
-    if len(present) < 2:
+def _chosen_folds(slides: Sequence[Slide], reading: Reading, cohort: Cohort) -> list[int]:
+    folds, present = reading.folds, sorted({slide.fold for slide in slides if slide.fold is not None})
+    if reading.draws:
+        present = list(range(reading.draws))
+    elif len(present) < 2:
         raise InputError(
             f"{cohort.table.path} gives only one fold, which leaves nothing to train on. Add folds or patients."
         )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedslide.common.files import make_folder, write_table
 from fedslide.common.seeds import derive_seed
-from fedslide.common.tasks.task import Task
+from fedslide.common.tasks.task import ClassName, Task
 
 Signal = Literal["diffuse", "foci", "patches"]
 Floats = NDArray[np.floating]
@@ -33,6 +33,8 @@ class Shape:
     holdings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The tasks of each site that does not hold them all."""
     seed: int = 0
+    meanings: Mapping[ClassName, Floats] = field(default_factory=dict)
+    """Unit text prototypes, for a cohort whose features are aligned with them."""
 
 
 def generate_cohort(folder: Path, tasks: Sequence[Task], shape: Shape) -> Path:
@@ -64,7 +66,9 @@ def _draw_bag(task: str, label: str, site: str, shape: Shape, rng: Generator) ->
     tint = 0.6 * pattern("organ", task) + 0.25 * pattern("site", site) + 0.35 * rng.standard_normal(shape.width)
     regions = 0.7 * tissue + tint + 0.6 * rng.standard_normal((count, shape.width))
     tumour = pattern("class", task, label)
-    if signal == "diffuse":
+    if shape.meanings:
+        regions[rng.random(count) < 0.7] += shape.width**0.5 * shape.meanings[ClassName(task, label)]
+    elif signal == "diffuse":
         regions[rng.random(count) < 0.7] += 0.25 * tumour
     elif signal == "foci":
         foci, artefacts = np.split(rng.permutation(count)[: 5 * (size := max(1, round(FOCUS_SHARE * count)))], [size])

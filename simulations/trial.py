@@ -6,94 +6,179 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide
 from fedslide.common.errors import InputError
 from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.inference import embed
 from fedslide.common.learner import Learner
 from fedslide.common.model import Model
 from fedslide.common.tasks.task import Task
+from fedslide.common.tensor_records import TensorRecord
 from fedslide.server.state import Federation
 from fedslide.simulations.federation import LocalFederation
+from fedslide.simulations.peak_memory import peak_gpu_megabytes, peak_megabytes, reset_peak
 from fedslide.simulations.results import FoldResult, Prediction, WithheldClass
-from fedslide.simulations.scoring import FUSED, HIT_HEAD, Examiner, Snapshot
+from fedslide.simulations.scoring import FUSED, HIT_HEAD, NEVER, Examiner, Snapshot, joined
+from fedslide.simulations.timeline import Moment
+from fedslide.simulations.variants import Variant
+
+EVERYONE = ""
 
 
 @dataclass(frozen=True)
 class Trial:
+    variant: Variant
     federation: Federation
     fold: int
     tasks: list[Task]
     spec: FeatureSpec
-    steps: list[list[Slide]]
-    """The slides that reach the sites at each step of time."""
+    moments: list[Moment]
     test: list[Slide]
     min_patients: int
-    device: torch.device
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(TensorRecord):
+    """The rows follow the test slides."""
+
     result: FoldResult
-    predictions: list[Prediction]
-    model: bytes
+    predictions: tuple[Prediction, ...]
+    confidence: Tensor
+    """The probability of the true class."""
+    embeddings: Tensor | None
 
 
-def run_trial(trial: Trial, advance: Callable[[float], None]) -> Outcome:
-    """`advance` is told each fraction of the trial as it is done."""
-    started, seed, cache = time.perf_counter(), trial.federation.seed, Cache()
-    federation = LocalFederation(trial.federation, trial.tasks, trial.min_patients, trial.device, cache)
-    examiner = Examiner(trial.test, trial.tasks, seed, cache, trial.device)
-    per_round = 1 / len(trial.steps) / (trial.federation.settings.rounds + 1)
+Models = dict[str, bytes]
+"""The final release under `EVERYONE` or, where sites stay alone, each site's."""
+
+
+@dataclass
+class Party:
+    """Sites that learn together, and the test slides that their model answers for."""
+
+    federation: LocalFederation
+    rows: list[int]
+    examiner: Examiner
     model: Model | None = None
-    history: list[dict[str, Snapshot]] = []
-    arrivals: dict[str, int] = {}
-    for slides in trial.steps:
-        rounds: list[int] = []
+    snapshots: dict[str, Snapshot] | None = None
 
-        def on_round(number: int, rounds: list[int] = rounds) -> None:
-            rounds.append(number)
-            advance(per_round)
+    def live_through(self, moment: Moment, spec: FeatureSpec, on_round: Callable[[int], None]) -> bool:
+        """Whether it ends with a new release."""
+        self.federation.add(moment.slides, spec)
+        before, self.model = self.model, self.federation.settle(on_round, moment.away)
+        if self.model is None or (before and before.release == self.model.release):
+            return False
+        self.snapshots = self.examiner.examine(self.model)
+        return True
 
-        federation.add(slides, trial.spec)
-        model = federation.settle(on_round)
-        if model and model.release > len(history):
-            arrivals = {task.name: len(history) for task in model.tasks} | arrivals
-            history.append(examiner.examine(model))
-        advance(1 / len(trial.steps) - len(rounds) * per_round)
-    if model is None:
+
+def run_trial(
+    trial: Trial, device: torch.device, cache: Cache, advance: Callable[[float], None]
+) -> tuple[Outcome, Models]:
+    """`advance` is told each fraction of the trial as it is done."""
+    started, seed = time.perf_counter(), trial.federation.seed
+    reset_peak(device)
+    examiner = Examiner(trial.test, trial.tasks, seed, cache, device)
+    parties = _parties(trial, device, cache)
+    history, arrivals = _live(trial, parties, advance)
+    models = {name: party.model for name, party in parties.items() if party.model}
+    if not models:
         raise InputError(
             f"In fold {trial.fold} no site has {trial.min_patients} training patients of any class, so nothing may "
             "leave a site. Add patients, use --pooled, or lower min_patients in a scenario file."
         )
 
-    untrained = None
-    if model.network and HIT_HEAD in history[0] and len(history) > 1:
-        untrained = examiner.untrained(model, Learner.seeded(model.network.architecture, 0, seed).network)
+    shared, untrained, embeddings = models.get(EVERYONE), None, None
+    if shared and shared.network:
+        embeddings = embed(shared.network.build().to(device), (cache.bag(slide.path) for slide in trial.test)).half()
+        if HIT_HEAD in history[0] and len(history) > 1:
+            untrained = examiner.untrained(shared, Learner.seeded(shared.network.architecture, 0, seed).network)
     heads = {head: examiner.summarise([stage[head] for stage in history], arrivals, untrained) for head in history[0]}
     by_stage = []
     for stage, snapshots in enumerate(history):
         accuracies = zip(examiner.tasks, examiner.task_accuracies(snapshots[FUSED].known, False).tolist(), strict=True)
         by_stage.append({task: value for task, value in accuracies if arrivals.get(task, len(history) - 1) <= stage})
+    federations = [party.federation for party in parties.values()]
     result = FoldResult(
         fold=trial.fold,
         metrics=heads.pop(FUSED),
         heads=heads,
         accuracy_by_stage=tuple(by_stage),
-        fusion=model.fusion,
-        calibrated=model.calibrated,
+        fusion=shared.fusion if shared else None,
+        calibrated=all(model.calibrated for model in models.values()),
         withheld=tuple(
             WithheldClass(site=site, **entry._asdict())
+            for federation in federations
             for site, ledger in sorted(federation.ledgers.items())
             for entry in ledger.withheld()
         ),
         seconds=time.perf_counter() - started,
-        bytes_from_sites=federation.grid.bytes_from_sites,
-        bytes_to_sites=federation.grid.bytes_to_sites,
+        peak_megabytes=peak_megabytes(),
+        peak_gpu_megabytes=peak_gpu_megabytes(device),
+        bytes_from_sites=federations[0].grid.bytes_from_sites if shared else 0,
+        bytes_to_sites=federations[0].grid.bytes_to_sites if shared else 0,
     )
-    predictions = []
-    for slide, row in zip(trial.test, history[-1][FUSED].known, strict=True):
-        answer, probability = examiner.classes[int(row.argmax())], round(float(np.exp(row.max())), 6)
-        predictions.append(Prediction(slide.slide_id, slide.task, slide.label, answer.task, answer.label, probability))
-    return Outcome(result, predictions, model.to_bytes())
+    final = history[-1][FUSED].known
+    outcome = Outcome(
+        result=result,
+        predictions=_predictions(examiner, final),
+        confidence=torch.from_numpy(np.exp(final[np.arange(len(final)), examiner.truth])),
+        embeddings=embeddings,
+    )
+    return outcome, {name: model.to_bytes() for name, model in models.items()}
+
+
+def _parties(trial: Trial, device: torch.device, cache: Cache) -> dict[str, Party]:
+    method = trial.variant.method()
+    rows: dict[str, list[int]] = {}
+    for row, slide in enumerate(trial.test):
+        rows.setdefault(str(slide.site) if method.stays_alone else EVERYONE, []).append(row)
+    least = 1 if method.stays_alone else trial.min_patients  # Nothing leaves a site that is alone.
+    return {
+        name: Party(
+            LocalFederation(trial.federation, method, trial.tasks, least, device, cache),
+            own,
+            Examiner([trial.test[row] for row in own], trial.tasks, trial.federation.seed, cache, device),
+        )
+        for name, own in sorted(rows.items())
+    }
+
+
+def _live(
+    trial: Trial, parties: dict[str, Party], advance: Callable[[float], None]
+) -> tuple[list[dict[str, Snapshot]], dict[str, int]]:
+    """The snapshots after each stage, and the stage that first taught each task."""
+    history: list[dict[str, Snapshot]] = []
+    arrivals: dict[str, int] = {}
+    per_stage = 1 / len(trial.moments) / len(parties)
+    per_round = per_stage / (trial.federation.settings.rounds + 1)
+    rounds: list[int] = []
+
+    def on_round(number: int) -> None:
+        rounds.append(number)
+        advance(per_round)
+
+    for moment in trial.moments:
+        released = False
+        for name, party in parties.items():
+            own = moment if name == EVERYONE else Moment([slide for slide in moment.slides if slide.site == name])
+            released |= party.live_through(own, trial.spec, on_round)
+            advance(per_stage - len(rounds) * per_round)
+            rounds.clear()
+        if released:
+            known = {task.name for party in parties.values() if party.model for task in party.model.tasks}
+            arrivals = dict.fromkeys(known, len(history)) | arrivals
+            parts = [(party.rows, party.snapshots) for party in parties.values() if party.snapshots]
+            history.append(parts[0][1] if EVERYONE in parties else joined(parts, len(trial.test)))
+    return history, arrivals
+
+
+def _predictions(examiner: Examiner, final: np.ndarray) -> tuple[Prediction, ...]:
+    found = []
+    for slide, row in zip(examiner.slides, final, strict=True):
+        task, label = examiner.classes[int(row.argmax())] if row.max() > NEVER else ("", "")
+        probability = round(float(np.exp(row.max())), 6)
+        found.append(Prediction(slide.slide_id, slide.task, slide.label, task, label, probability))
+    return tuple(found)

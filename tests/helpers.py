@@ -45,7 +45,9 @@ def load_cohort(folder):
 
 def new_federation(method="fedslide", tasks=(LUNG, KIDNEY), seed=0, device=CPU, **changes):
     settings = ALL_METHODS[method].defaults.changed(changes, "test")
-    return LocalFederation(Federation(method=method, settings=settings, seed=seed), tasks, 5, device, Cache())
+    return LocalFederation(
+        Federation(method=method, settings=settings, seed=seed), ALL_METHODS[method], tasks, 5, device, Cache()
+    )
 
 
 def teach(federation, slides, spec, order=("nsclc", "rcc")):
@@ -53,6 +55,19 @@ def teach(federation, slides, spec, order=("nsclc", "rcc")):
         federation.add([slide for slide in slides if slide.task == task], spec)
         model = federation.settle()
     return model
+
+
+def listen(federation):
+    """Collect the bytes of every request and reply."""
+    requests, replies, deliver = [], [], federation.grid.deliver
+
+    def record(request):
+        requests.append(request)
+        replies.append(deliver(request))
+        return replies[-1]
+
+    federation.grid.deliver = record
+    return requests, replies
 
 
 def slide(patient, label="LUAD", task="nsclc", number=0):

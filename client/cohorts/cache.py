@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Protocol, TypeVar, cast
 
+import torch
 from cachetools import LRUCache
 
 from fedslide.client.cohorts.bag_files import read_bag
@@ -25,6 +26,7 @@ class Cache:
         budget = str(megabytes or os.environ.get("FEDSLIDE_MEMORY_MB", 1024))
         if not budget.isdecimal():
             raise InputError(f"FEDSLIDE_MEMORY_MB is {budget!r}. Set it to a whole number of megabytes.")
+        self._on_gpus: dict[torch.device, Cache] = {}
         self._held: LRUCache[Hashable, Sized] = LRUCache(int(budget) << 20, getsizeof=lambda held: 4 * held.numbers)
 
     @property
@@ -43,3 +45,11 @@ class Cache:
 
     def bag(self, path: str) -> Bag:
         return self.fetch(path, lambda: read_bag(Path(path))[0])
+
+    def resident_bag(self, path: str, device: torch.device) -> Bag:
+        """The bag on the device. On a GPU, bags stay in up to half of the memory that was free."""
+        if device.type != "cuda":
+            return self.bag(path).to(device)
+        if device not in self._on_gpus:
+            self._on_gpus[device] = Cache(torch.cuda.mem_get_info(device)[0] >> 21)
+        return self._on_gpus[device].fetch(path, lambda: self.bag(path).to(device))

@@ -19,6 +19,8 @@ class Slide(Record):
     centre: str | None = None
     """Where it came from, if a site holds several centres' slides."""
     fold: int | None = None
+    validation: bool | None = None
+    """Set by a simulation that has split ratios to keep. Otherwise a hash of the patient decides."""
     place: str = ""
     """The table and row that list it, for messages."""
 

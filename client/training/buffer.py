@@ -67,11 +67,6 @@ class Shelf(TensorRecord):
         rows = self.keys.argsort(stable=True)[:quota].sort().values
         return self.replace(**{name: getattr(self, name)[rows] for name in ROW_FIELDS})
 
-    def pseudo_slide(self, rows: Tensor) -> tuple[Bag, Tensor]:
-        """These regions as a bag, and the mean of their slides' gradients."""
-        patches = self.patches[rows].float() if self.patches.shape[1] and self.has_patches[rows].all() else None
-        return Bag(self.regions[rows].float(), patches), self.gradients[rows].float().mean(0)
-
 
 ROW_FIELDS = ("regions", "patches", "has_patches", "gradients", "slides", "patients", "keys")
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedslide.client.training.buffer import Shelf
 from fedslide.common.bags import Bag
+from fedslide.common.devices import sent
 from fedslide.common.settings import Settings
 
 
@@ -46,8 +47,8 @@ def schedule(slides: int, sites: int, settings: Settings, rng: Generator) -> lis
 class Memory:
     """One class's shelf, indexed for drawing pseudo-slides."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
+    def __init__(self, shelf: Shelf, device: torch.device) -> None:
+        self.shelf, self._has_patches = shelf.to(device), shelf.has_patches.numpy()
         lengths = shelf.slides.unique_consecutive(return_counts=True)[1].tolist()
         by_patient = defaultdict(list)
         owners = shelf.patients.tolist()
@@ -60,7 +61,7 @@ class Memory:
         """One of the anchor's regions, among others from the whole class."""
         rows = pick(len(self.shelf), regions, rng)
         rows[0] = anchor[rng.integers(len(anchor))]
-        return self.shelf.pseudo_slide(rows)
+        return self._pseudo_slide(rows)
 
     def remembered_slide(self, anchor: range, regions: int, rng: Generator) -> tuple[Bag, Tensor]:
         """The anchor's regions, and its neighbours' where they are too few.
@@ -68,7 +69,16 @@ class Memory:
         Mixing a whole class averages away how its slides differ, which makes replay too easy.
         """
         length = min(max(len(anchor), regions // 2), len(self.shelf))
-        return self.shelf.pseudo_slide(pick(length, regions, rng, start=min(anchor.start, len(self.shelf) - length)))
+        return self._pseudo_slide(pick(length, regions, rng, start=min(anchor.start, len(self.shelf) - length)))
+
+    def _pseudo_slide(self, rows: Tensor) -> tuple[Bag, Tensor]:
+        """These regions as a bag, and the mean of their slides' gradients."""
+        shelf, whole = self.shelf, self._has_patches[rows.numpy()].all()
+        rows = sent(rows, shelf.regions.device)
+        patches = shelf.patches.index_select(0, rows).float() if whole else None
+        return Bag(shelf.regions.index_select(0, rows).float(), patches), shelf.gradients.index_select(
+            0, rows
+        ).float().mean(0)
 
 
 def replay_schedule(

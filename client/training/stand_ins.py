@@ -6,15 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy.random import Generator
+from torch import Tensor
 
 from fedslide.common.bags import Bag, scale_rows
+from fedslide.common.devices import sent
 from fedslide.common.messages import Population
 from fedslide.common.tasks.task import ClassName
 
 
 class StandIns:
-    def __init__(self, population: Population, classes: Sequence[ClassName], site: str) -> None:
-        self.population = population
+    def __init__(self, population: Population, classes: Sequence[ClassName], site: str, device: torch.device) -> None:
+        self.labels, self._population, self._device = population.labels.numpy(), population.to(device), device
         self._tasks = [classes[label].task for label in population.labels.tolist()]
         of_class = np.arange(len(classes))[:, None] == population.labels.numpy()
         anywhere = of_class * population.patients.numpy()
@@ -35,6 +37,12 @@ class StandIns:
         thresholds = np.concatenate([self._elsewhere[list(contrasted)], self._anywhere[list(rehearsed)]])
         return sorted((thresholds > rng.random((len(thresholds), 1))).argmax(1).tolist(), key=self._tasks.__getitem__)
 
+    def references(self, rows: Sequence[int]) -> Tensor:
+        return self._rows_of(self._population.references, rows)
+
+    def _rows_of(self, table: Tensor, rows: Sequence[int]) -> Tensor:
+        return table.index_select(0, sent(torch.tensor(rows, dtype=torch.long), self._device))
+
     def draw(self, rows: Sequence[int], regions: int, patches: int, generator: torch.Generator) -> list[Bag]:
         """A slide mean, regions about it and patches about each region. `rows` are in order of task.
 
@@ -45,8 +53,8 @@ class StandIns:
             by_task[self._tasks[row]].append(row)
         bags: list[Bag] = []
         for task, of_task in by_task.items():
-            variation, count = self.population.variation[task], len(of_task)
-            slides = self.population.means[of_task] + variation.slides.draw(count, generator)
+            variation, count = self._population.variation[task], len(of_task)
+            slides = self._rows_of(self._population.means, of_task) + variation.slides.draw(count, generator)
             if not regions:
                 bags += map(Bag, slides[:, None])
                 continue
@@ -54,7 +62,7 @@ class StandIns:
                 slides[:, None] + variation.regions.draw(count * regions, generator).view(count, regions, -1)
             )
             if patches and variation.patch_variance is not None:
-                noise = torch.randn(count, regions, patches, drawn.shape[-1], generator=generator)
+                noise = drawn.new_empty(count, regions, patches, drawn.shape[-1]).normal_(generator=generator)
                 bags += map(Bag, drawn, scale_rows(drawn[:, :, None] + noise * variation.patch_variance.sqrt()))
             else:
                 bags += map(Bag, drawn)

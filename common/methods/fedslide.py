@@ -1,5 +1,7 @@
 """The default method: ADaFGrad with stand-ins, SCDA's cross-centre constraint and a closed-form head."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -24,7 +26,12 @@ class FedSlide(Method):
     def loss(self, step: Step) -> Tensor:
         settings = step.settings
         replay = step.replay_slides()
-        sources = step.real, replay, step.stand_ins(step.real.labels if step.real.bags else replay.labels)
+        stand_ins = (
+            step.stand_ins(step.real.classes or replay.classes) if settings.stand_in_weight else step.sampled([], [])
+        )
+        if not settings.stand_in_references:
+            stand_ins = replace(stand_ins, references=torch.zeros_like(stand_ins.references))
+        sources = step.real, replay, stand_ins
         weights = 1.0, settings.replay_weight, settings.stand_in_weight
         outputs = step.forward(*sources, described=OVLA_REGIONS)
 

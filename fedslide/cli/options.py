@@ -11,7 +11,7 @@ from fedslide.common.tilings import TILINGS
 
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
 Device = Annotated[
-    str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N. Extraction takes several: cuda:0,cuda:1.")
+    str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N. extract and simulate take several: cuda:0,cuda:1.")
 ]
 Seed = Annotated[int, typer.Option(metavar="N", help="Seeds every random draw.")]
 Encoder = Annotated[

@@ -30,9 +30,12 @@ Folds = Annotated[str | None, typer.Option(metavar="0,1", help="The test folds t
 FoldColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column of folds, if not fold.")]
 SiteColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column of sites, if not site.")]
 Jobs = Annotated[
-    int | None, typer.Option(metavar="N", min=1, help="Runs side by side. By default one a core, up to 8.")
+    int | None, typer.Option(metavar="N", min=1, help="Runs side by side. By default one a GPU, or one a core up to 8.")
 ]
-METHODS_HELP = "fedslide (the default), adafgrad, statistics, scda, simpleshot, joint or finetune. Repeatable."
+METHODS_HELP = (
+    "fedslide (the default), a baseline such as derpp, a .py file of your own, or the group paper, ablations or all. "
+    "Switches follow a plus, as in adafgrad+small-buffer. Repeatable."
+)
 
 
 def demo(out: Out = Path("out/demo"), device: Device = "auto") -> None:
@@ -51,6 +54,12 @@ def simulate(
     fold_column: FoldColumn = None,
     site_column: SiteColumn = None,
     pooled: Annotated[bool, typer.Option("--pooled", help="Put all slides at one site.")] = False,
+    sites: Annotated[int | None, typer.Option(metavar="N", min=1, help="Deal the patients out to N sites.")] = None,
+    skew: Annotated[
+        float, typer.Option(metavar="X", min=0, help="Those sites' label skew: 0 is none, 2 is strong.")
+    ] = 0,
+    draws: Annotated[int | None, typer.Option(metavar="N", min=1, help="N random splits in place of folds.")] = None,
+    order: Annotated[str | None, typer.Option(metavar="TASK,TASK", help="The tasks in another order.")] = None,
     seed: Seed = 0,
     device: Device = "auto",
     encoder: Encoder = None,
@@ -61,6 +70,7 @@ def simulate(
     changes: Changes = None,
     tuning: Annotated[bool, typer.Option("--tuning", help="Score on patients held out of the training folds.")] = False,
     jobs: Jobs = None,
+    figures: Annotated[bool, typer.Option(help="Draw the report's figures.")] = True,
 ) -> None:
     """Replay a federation on one machine, and score it."""
     numbers, settings = _parse_folds(folds), parse_changes(changes)
@@ -85,6 +95,11 @@ def simulate(
         settings=settings,
         tuning=tuning,
         jobs=jobs,
+        draws=draws,
+        order=None if order is None else order.split(","),
+        sites=sites,
+        skew=skew,
+        figures=figures,
     )
     _print_results(results, out)
     for slide in results.left_out[:PROBLEMS_SHOWN]:
@@ -129,10 +144,13 @@ def _parse_folds(folds: str | None) -> list[int] | None:
 
 
 def _print_results(results: "Results", out: Path) -> None:
-    from fedslide.simulations.report import MAIN, score_table
+    from fedslide.simulations.report.tables import summary
 
     sizes = f"{results.slides} slides, {len(results.sites)} sites"
     print(f"{results.scenario} on {results.data} data: {sizes}, scored on {results.scored_on}")
-    table = score_table(results, MAIN, spreads=False)
-    print_table(table.headings, (["  " * row.is_head + row.cells[0], *row.cells[1:]] for row in table.rows), 1)
+    table = summary(results)
+    print_table(table.headings, (list(map(str, row)) for row in table.rows), 1)
+    if withheld := max((method.folds[0].withheld for method in results.methods.values()), key=len):
+        slides, sites = sum(row.slides for row in withheld), len({row.site for row in withheld})
+        print(f"Withheld by the sites' policy in the first fold: {slides} slides, at {sites} of the sites")
     print(f"Report: {out / 'report.html'}")

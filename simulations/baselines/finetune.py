@@ -4,9 +4,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedslide.common.methods.protocol import Method, Step
+from fedslide.common.settings import Settings
 
 
 class Finetune(Method):
+    defaults = Settings(rounds=10)
+
     def loss(self, step: Step) -> Tensor:
         (output,) = step.forward(step.real)
         return cross_entropy(output.logits, step.real.labels)

@@ -28,7 +28,9 @@ from fedslide.simulations.folds import split
 from fedslide.simulations.pool import run_trials
 from fedslide.simulations.scenario import Scenario
 from fedslide.simulations.study import Reading, open_study
-from fedslide.simulations.trial import Trial
+from fedslide.simulations.timeline import Moment
+from fedslide.simulations.trial import EVERYONE, Trial
+from fedslide.simulations.variants import Variant
 
 CPU = torch.device("cpu")
 DRAWS = 5
@@ -48,11 +50,11 @@ def cases(cohort: Path, tuning: bool) -> Iterator[Case]:
         sites = sorted({slide.site or "" for slide in study.slides})
         for fold in study.folds:
             training, test = split(study.slides, fold, tuning, 0)
+            moments = ([Moment([slide for slide in training if slide.site != out])] for out in (None, *sites))
             trials = [
-                Trial(federation, fold, study.tasks, study.spec, [[s for s in training if s.site != out]], test, 5, CPU)
-                for out in (None, *sites)
+                Trial(Variant("fedslide"), federation, fold, study.tasks, study.spec, m, test, 5) for m in moments
             ]
-            member, *others = (Model.from_bytes(outcome.model) for _, outcome in sorted(run_trials(trials)))
+            member, *others = (Model.from_bytes(models[EVERYONE]) for *_, models in sorted(run_trials(trials, [CPU])))
             for site, without in zip(sites, others, strict=True):
                 yield Case(
                     site, without, member, [s for s in training if s.site == site], [s for s in test if s.site == site]

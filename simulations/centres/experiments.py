@@ -1,6 +1,5 @@
 """`centres`: how much the hospital matters, and what SCDA does about it."""
 
-from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.devices import choose_devices
+from fedslide.common.devices import all_devices
 from fedslide.common.errors import InputError
 from fedslide.common.files import make_folder, write_file, write_table
 from fedslide.common.inference import embed
@@ -29,8 +28,10 @@ from fedslide.simulations.centres.measures import bacc_at, centre_detection, dra
 from fedslide.simulations.folds import split
 from fedslide.simulations.pool import run_trials
 from fedslide.simulations.scenario import Scenario
-from fedslide.simulations.study import Reading, Study, at_one_site, open_study
-from fedslide.simulations.trial import Trial
+from fedslide.simulations.study import Reading, Study, open_study
+from fedslide.simulations.timeline import Moment, at_one_site
+from fedslide.simulations.trial import EVERYONE, Trial
+from fedslide.simulations.variants import Variant
 
 SHOTS = (0, 2, 4, 6, 8, 10)
 Embeddings = dict[str, NDArray[np.float32]]
@@ -42,7 +43,7 @@ class Bench:
 
     centres: list[str]
     min_patients: int
-    device: torch.device
+    devices: list[torch.device]
     jobs: int | None
     settings: Settings
 
@@ -53,7 +54,7 @@ class Bench:
         federation = Federation(method=method, settings=self.settings, seed=seed)
         slides, least = (training, self.min_patients) if federated else (at_one_site(training), 1)
         test = [slide for slide in study.slides if slide.fold == fold]
-        return Trial(federation, fold, study.tasks, study.spec, [slides], test, least, self.device)
+        return Trial(Variant(method), federation, fold, study.tasks, study.spec, [Moment(slides)], test, least)
 
 
 def study_centres(
@@ -74,7 +75,7 @@ def study_centres(
             raise InputError(
                 "This study needs slides from two centres or more. Add a site column, or name one with --site-column."
             )
-        bench = Bench(centres, plan.file.min_patients, choose_devices(device)[0], jobs, settings)
+        bench = Bench(centres, plan.file.min_patients, all_devices(device), jobs, settings)
         variants = {"simpleshot": (study, "simpleshot")}
         if study.from_pixels:
             with open_study(plan, replace(reading, macenko=True), seed, device) as normalised:
@@ -116,11 +117,11 @@ def _transfer(
     scores: dict[tuple[str, str], dict[str, list[float | None]]] = {row: defaultdict(list) for row in rows}
     detections, cache = defaultdict(list), Cache()
     embeddings: Embeddings = {}
-    for index, outcome in sorted(run_trials(trials, bench.jobs)):
+    for index, outcome, models in sorted(run_trials(trials, bench.devices, bench.jobs)):
         (name, group), trial = rows[index], trials[index]
         for tested, centres in groups.items():
             scores[name, group][tested].append(bacc_at(centres, trial.test, outcome.predictions))
-        if group == ALL and (network := Model.from_bytes(outcome.model).network):
+        if group == ALL and (network := Model.from_bytes(models[EVERYONE]).network):
             slides = variants[name][0].slides
             points = embed(network.build(), (cache.bag(slide.path) for slide in slides)).numpy()
             detections[name].append(centre_detection(slides, points, trial.fold))
@@ -146,7 +147,7 @@ def _few_shot(bench: Bench, study: Study, seeds: Sequence[int]) -> list[FewShotP
             trials.append(bench.trial(study, "scda" if shots else "simpleshot", fold, training, seed))
             points.append((centre, shots))
     scores: dict[tuple[str, int], tuple[list[float], list[float]]] = {point: ([], []) for point in points}
-    for index, outcome in sorted(run_trials(trials, bench.jobs)):
+    for index, outcome, _ in sorted(run_trials(trials, bench.devices, bench.jobs)):
         centre = points[index][0]
         for found, centres in zip(scores[points[index]], ({centre}, set(bench.centres) - {centre}), strict=True):
             if (score := bacc_at(centres, trials[index].test, outcome.predictions)) is not None:
@@ -181,8 +182,7 @@ def _write(out: Path, findings: Findings, figures: dict[str, bytes]) -> None:
     write_table(out / "transfer.csv", [*headings, "Data"], ([*row, findings.data] for row in rows))
     for name, figure in figures.items():
         write_file(out / f"{name}.svg", figure)
-    pictures = {name: b64encode(figure).decode() for name, figure in figures.items()}
     page = render_page(
-        "fedslide.simulations", "centres.html.jinja", findings=findings, headings=headings, rows=rows, pictures=pictures
+        "fedslide.simulations", "centres.html.jinja", findings=findings, headings=headings, rows=rows, pictures=figures
     )
     write_file(out / "centres.html", page)

@@ -13,7 +13,7 @@ from fedslide.common.settings import Settings
 from fedslide.common.statistics import sketch_matrix
 from fedslide.common.tasks.task import ClassName
 from fedslide.server.aggregation import population
-from helpers import slide
+from helpers import CPU, slide
 
 A, B = ClassName("nsclc", "LUAD"), ClassName("nsclc", "LUSC")
 
@@ -45,16 +45,16 @@ def test_a_large_class_does_not_starve_a_small_one():
 def test_pseudo_slides():
     (shelf,) = restock([], offered(A, 30), 1000)
     rng = np.random.default_rng(0)
-    bag, target = Memory(shelf).mixed_slide(range(4), 8, rng)
+    bag, target = Memory(shelf, CPU).mixed_slide(range(4), 8, rng)
     assert len(bag.regions.unique()) > 4
     assert target[0] == pytest.approx(float(bag.regions.mean()))
-    bag, _ = Memory(shelf).remembered_slide(range(8, 12), 8, rng)
+    bag, _ = Memory(shelf, CPU).remembered_slide(range(8, 12), 8, rng)
     assert (len(bag), len(bag.regions.unique()), bag.patches.shape) == (8, 1, (8, 4, 2))
 
 
 @pytest.mark.parametrize(("steps", "each"), [(1, 1), (4, 16)])
 def test_a_replayed_class_has_enough_patients_in_every_round(steps, each):
-    memories = dict(enumerate(map(Memory, restock([], [*offered(A, 5), *offered(B, 200)], 6600))))
+    memories = {n: Memory(s, CPU) for n, s in enumerate(restock([], [*offered(A, 5), *offered(B, 200)], 6600))}
     for seed in range(30):
         replays = replay_schedule(memories, np.array([0.1, 0.9]), steps, each, 5, np.random.default_rng(seed))
         drawn = {replay for step in replays for replay in step}
@@ -99,7 +99,7 @@ def test_a_patient_counts_once_however_many_slides():
 def test_stand_ins_come_from_another_centre_and_look_like_its_slides():
     batches = [statistics(30, offset=2), statistics(30, offset=-2), statistics(30, "LUSC")]
     source = StandIns(
-        population(["North", "South", "North"], batches, [torch.zeros(1, 3)] * 3, [A, B]), [A, B], "North"
+        population(["North", "South", "North"], batches, [torch.zeros(1, 3)] * 3, [A, B]), [A, B], "North", CPU
     )
     rng = np.random.default_rng(0)
     assert source.choose([0] * 20 + [1], [], rng) == [1] * 20 + [2]

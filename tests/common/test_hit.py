@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fedslide.common.bags import Bag, Stack, in_groups
-from fedslide.common.classifier import Architecture
+from fedslide.common.classifier import Architecture, Pass
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.hit import HIT, Layer
 from fedslide.common.inference import run_network
@@ -76,3 +76,30 @@ def test_growing_keeps_old_logits_and_seeds_rows_by_name():
 
 def test_a_huge_bag_is_stacked_alone():
     assert [len(group) for group in in_groups([bag(2, 0), bag(2, 0), bag(200_000, 0), bag(2, 0)])] == [2, 1, 1]
+
+
+def gradients(hit, loss):
+    found = torch.autograd.grad(loss, list(hit.parameters()), materialize_grads=True, retain_graph=True)
+    return dict(zip(dict(hit.named_parameters()), found, strict=True))
+
+
+def test_tracing_some_regions_gives_the_same_answer_and_on_average_the_same_gradient():
+    hit, one = network(), bag(12)
+    whole = hit(Stack.of([one], CPU)).logits
+    turns = [
+        hit(Stack.of([one.select(torch.arange(12).roll(n))], CPU), Pass(traced_share=1 / 3)).logits for n in (0, 4, 8)
+    ]
+    torch.testing.assert_close(turns[1], whole)
+    exact, name = gradients(hit, whole[0, 0]), "patch_branch.embed.weight"
+    assert not torch.allclose(gradients(hit, turns[0][0, 0])[name], exact[name], atol=1e-4)
+    torch.testing.assert_close(gradients(hit, sum(turns)[0, 0] / 3), exact)
+
+
+def test_in_conslides_pass_only_the_cross_scale_loss_trains_the_patch_branch():
+    hit, bags = network(), [bag(3), bag(3, patches=0)]
+    output = hit(Stack.of(bags, CPU), Pass(asynchronous=True))
+    torch.testing.assert_close(output.logits, hit(Stack.of(bags, CPU)).logits)
+    assert output.mismatch[0] > 0 == output.mismatch[1]
+    for loss, trains_it in ((output.logits[0, 0], False), (output.mismatch[0], True)):
+        branch = [part.any() for name, part in gradients(hit, loss).items() if name.startswith("patch_branch")]
+        assert set(map(bool, branch)) == {trains_it}

@@ -18,20 +18,7 @@ from fedslide.common.statistics import sketch
 from fedslide.server.link import SitesLostError
 from fedslide.server.stage import References
 from fedslide.simulations.synthetic import Shape, generate_cohort
-from helpers import CPU, KIDNEY, LUNG, QUICK, load_cohort, new_federation, teach
-
-
-def listen(federation):
-    """Collect the bytes of every request and reply."""
-    requests, replies, deliver = [], [], federation.grid.deliver
-
-    def record(request):
-        requests.append(request)
-        replies.append(deliver(request))
-        return replies[-1]
-
-    federation.grid.deliver = record
-    return requests, replies
+from helpers import CPU, KIDNEY, LUNG, QUICK, listen, load_cohort, new_federation, teach
 
 
 def test_the_same_seed_gives_the_same_model(slides_and_spec, model_file):

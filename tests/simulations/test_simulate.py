@@ -19,7 +19,7 @@ METHODS = ["fedslide", "adafgrad", "statistics", "joint", "finetune"]
 def run(cohort, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     methods = [word for name in METHODS for word in ("--method", name)]
-    done = run_command("simulate", "auto", "--data", cohort, "--out", out, "--folds", "0,1", *methods)
+    done = run_command("simulate", "auto", "--data", cohort, "--out", out, "--folds", "0,1", "--no-figures", *methods)
     assert done.returncode == 0, done.stderr
     return out, done.stdout, json.loads((out / "results.json").read_text())["methods"]
 
@@ -68,7 +68,7 @@ def test_test_labels_change_no_prediction(own_cohort, tmp_path):
     found = []
     for name in ("true", "false"):
         write_csv(own_cohort / "labels.csv", rows)
-        results = fedslide.simulate("tcga6", tmp_path / name, data=own_cohort, folds=[0], settings=QUICK)
+        results = fedslide.simulate("tcga6", tmp_path / name, data=own_cohort, folds=[0], settings=QUICK, figures=False)
         answers = [
             (r["slide_id"], r["predicted_label"], r["probability"])
             for r in read_csv(tmp_path / name / "predictions.csv")
@@ -86,7 +86,7 @@ def test_sites_have_their_own_order_and_time(cohort, tmp_path):
         f'tasks = ["nsclc", "rcc"]\ndata = "{cohort}"\n[sites.North]\norder = ["rcc", "nsclc"]\n'
         '[sites.west]\nstart = 5\norder = ["lung"]\n[settings.statistics]\nshrinkage = 0.5\n'
     )
-    results = fedslide.simulate(tmp_path / "plan.toml", tmp_path, methods="statistics", folds=[0])
+    results = fedslide.simulate(tmp_path / "plan.toml", tmp_path, methods="statistics", folds=[0], figures=False)
     method = results.methods["statistics"]
     assert [set(stage) for stage in method.folds[0].accuracy_by_stage] == [{"nsclc", "rcc"}] * 3
     assert method.settings.shrinkage == 0.5
@@ -108,7 +108,7 @@ def test_a_class_withheld_everywhere_counts_as_wrong(own_cohort, tmp_path):
     for index, row in enumerate(rows):
         row.update(fold=index % 2, label="<b>rare" if index < 4 else row["label"])
     write_csv(own_cohort / "labels.csv", rows)
-    results = fedslide.simulate("auto", tmp_path, data=own_cohort, methods="statistics", folds=[0])
+    results = fedslide.simulate("auto", tmp_path, data=own_cohort, methods="statistics", folds=[0], figures=False)
     assert results.methods["statistics"].metrics["bacc"] <= 100 * 5 / 6
     assert sum(row["label"] == "<b>rare" for row in read_csv(tmp_path / "predictions.csv")) == 2
     assert "&lt;b&gt;rare" in (tmp_path / "report.html").read_text()

@@ -1,0 +1,20 @@
+"""GDumb (Prabhu et al., 2020): keep a class-balanced buffer, and train a new network on it alone."""
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedslide.common.methods.protocol import Step
+from fedslide.common.settings import Settings
+from fedslide.simulations.baselines.slide_buffer import SlideRehearsal, recall
+
+
+class GDumb(SlideRehearsal):
+    defaults = Settings(rounds=10)
+    keeps_first = True
+    starts_over = True
+    rehearses_everywhere = True
+
+    def loss(self, step: Step) -> Tensor:
+        memory, _ = recall(step, step.settings.bags_per_step)
+        (output,) = step.forward(memory)
+        return cross_entropy(output.logits, memory.labels)

@@ -1,0 +1,1 @@
+"""A simulation's report: tables, figures, and the page that holds them."""

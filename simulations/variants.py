@@ -1,0 +1,131 @@
+"""What `--method` names: a method or a file, with switches after plus signs, or a group of those."""
+
+import runpy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from fedslide.common.errors import InputError, look_up
+from fedslide.common.methods.fedslide import FedSlide
+from fedslide.common.methods.protocol import Method
+from fedslide.common.settings import Settings
+from fedslide.simulations.baselines.slide_buffer import SlideRehearsal
+from fedslide.simulations.baselines.table import ALL_METHODS
+
+POOLED, SMALL_BUFFER = "pooled", "small-buffer"
+
+
+class Switch(NamedTuple):
+    fits: Callable[[Method], bool]
+    settings: Mapping[str, object] = {}
+    flags: Mapping[str, object] = {}
+
+
+def _has_ovla(method: Method) -> bool:
+    return method.uses_text and method.keeps_regions
+
+
+def _is_ours(method: Method) -> bool:
+    return isinstance(method, FedSlide)
+
+
+SWITCHES = {
+    POOLED: Switch(lambda _: True),
+    SMALL_BUFFER: Switch(
+        lambda method: method.keeps_regions or isinstance(method, SlideRehearsal),
+        {"buffer_regions": 1100, "buffer_slides": 10},
+    ),
+    "no-ovla": Switch(_has_ovla, {"prototype_weight": 0, "self_similarity_weight": 0}),
+    "no-ppgd": Switch(_has_ovla, {"ppgd_weight": 0}),
+    "no-stand-ins": Switch(_is_ours, {"stand_in_weight": 0}),
+    "no-constraint": Switch(_is_ours, {"contrastive_weight": 0}),
+    "no-references": Switch(_is_ours, {"stand_in_references": False}),
+    "no-replay": Switch(lambda method: method.keeps_regions, {"buffer_regions": 0}),
+    "no-hit": Switch(_is_ours, flags={"network": None, "trains_network": False, "uses_text": False}),
+    "no-closed-form": Switch(_is_ours, flags={"has_closed_form": False}),
+}
+REHEARSAL = ("gdumb", "er-ace", "agem", "derpp", "conslide", "adafgrad")
+PAPER = (
+    *("joint", "finetune", "ewc", "zeroslide"),
+    *(f"{name}+{SMALL_BUFFER}" for name in REHEARSAL),
+    *REHEARSAL,
+    *("adafgrad+no-ppgd", "adafgrad+no-ovla", "adafgrad+no-ovla+no-ppgd"),
+)
+ABLATIONS = ("fedslide", *(f"fedslide+{switch}" for switch in SWITCHES if switch.startswith("no-")))
+GROUPS = {"paper": PAPER, "ablations": ABLATIONS, "all": (*ABLATIONS, *PAPER, "fedprox", "local")}
+
+
+@dataclass(frozen=True)
+class Variant:
+    base: str
+    switches: tuple[str, ...] = ()
+    """Each is in `SWITCHES`, or is `setting=value`."""
+    file: Path | None = None
+    from_group: bool = False
+
+    @property
+    def name(self) -> str:
+        return "+".join((self.base, *self.switches))
+
+    @property
+    def source(self) -> bytes:
+        return self.file.read_bytes() if self.file else b""
+
+    def method(self) -> Method:
+        method = copy(_method_in(self.file, self.source) if self.file else ALL_METHODS[self.base])
+        for switch in self.switches:
+            vars(method).update(SWITCHES[switch].flags if switch in SWITCHES else {})
+        return method
+
+    def switched(self, settings: Settings) -> Settings:
+        for switch in self.switches:
+            key, _, value = switch.partition("=")
+            changes = SWITCHES[switch].settings if switch in SWITCHES else {key: value}
+            settings = settings.changed(changes, f"--method {self.name}")
+        return settings
+
+
+def read_variants(entries: Sequence[str]) -> list[Variant]:
+    if not entries:
+        raise InputError("Name at least one method.")
+    by_name: dict[str, Variant] = {}
+    for variant in (variant for entry in entries for variant in _read(entry)):
+        if by_name.setdefault(variant.name, variant).file != variant.file:
+            raise InputError(f"Two files hold a method called {variant.base!r}. Rename one.")
+        if not variant.from_group:
+            by_name[variant.name] = variant
+    return list(by_name.values())
+
+
+def _read(entry: str, from_group: bool = False) -> Iterator[Variant]:
+    path, is_file, rest = entry.rpartition(".py")
+    base, *switches = rest.split("+")
+    if base in GROUPS and not is_file:
+        for member in GROUPS[base]:
+            yield from _read("+".join((member, *switches)), from_group=True)
+        return
+    file = Path(path + is_file).absolute() if is_file and not base else None
+    if file is None:
+        look_up({**ALL_METHODS, **GROUPS}, path + is_file + base, "method")
+    elif not file.is_file():
+        raise InputError(f"There is no file {file}. Check the path of your method.")
+    elif file.stem in ALL_METHODS or "+" in file.stem:
+        raise InputError(f"{file} has a built-in method's name, or a plus sign. Rename the file.")
+    plain = Variant(file.stem if file else base, (), file)
+    for switch in switches:
+        if "=" not in switch and not look_up(SWITCHES, switch, "switch").fits(plain.method()):
+            raise InputError(f"{plain.base} has nothing for +{switch} to change. Remove that switch.")
+    yield Variant(plain.base, tuple(dict.fromkeys(switches)), file, from_group)
+
+
+@cache
+def _method_in(file: Path, source: bytes) -> Method:
+    """`source` only tells the cache when the file has changed."""
+    defined = runpy.run_path(str(file), run_name=file.stem).values()
+    own = [v for v in defined if isinstance(v, type) and issubclass(v, Method) and v.__module__ == file.stem]
+    if len(own) != 1:
+        raise InputError(f"{file} defines {len(own)} subclasses of Method. It must define exactly one.")
+    return own[0]()
