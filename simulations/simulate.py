@@ -68,7 +68,7 @@ def simulate(
     if jobs is not None and jobs < 1:
         raise InputError("--jobs must be 1 or more.")
     entries = [methods] if isinstance(methods, str) else list(methods)
-    chosen = _with_settings(plan, read_variants(entries), settings or {})
+    chosen = _with_settings(plan, read_variants(entries), settings or {}, pooled)
     cohort = None if data is None else Path(data)
     reading = Reading(
         cohort, folds, fold_column, site_column, pooled, encoder, tiling, macenko, input_size, features_from
@@ -133,14 +133,22 @@ def simulate(
 
 
 def _with_settings(
-    plan: Scenario, variants: Sequence[Variant], changes: Mapping[str, object]
+    plan: Scenario, variants: Sequence[Variant], changes: Mapping[str, object], pooled: bool
 ) -> dict[Variant, Settings]:
     """A switch overrides `--set`, which overrides the scenario."""
     known = {**ALL_METHODS, **{variant.base: variant.method() for variant in variants}}
-    defaults = {name: method.defaults for name, method in known.items()}
     for name, values in plan.file.settings.items():
-        defaults[name] = look_up(defaults, name, "method").changed(values, f"{plan.name}, settings.{name}")
-    return {variant: variant.switched(defaults[variant.base].changed(changes, "--set")) for variant in variants}
+        look_up(known, name, "method").defaults.changed(values, f"{plan.name}, settings.{name}")
+
+    def settings(variant: Variant) -> Settings:
+        method = known[variant.base]
+        own = {
+            **(method.when_pooled if pooled or POOLED in variant.switches else {}),
+            **plan.file.settings.get(variant.base, {}),
+        }
+        return variant.switched(method.defaults.changed(own, variant.base).changed(changes, "--set"))
+
+    return {variant: settings(variant) for variant in variants}
 
 
 def _trials(

@@ -18,7 +18,8 @@ def ovla_loss(step: Step, real: Output) -> Tensor:
 
 
 class ADaFGrad(Method):
-    defaults = Settings(learning_rate=1e-3)
+    defaults = Settings(rounds=10, replays_per_step=8, replay_weight=1, learning_rate=1e-3)
+    when_pooled = {"learning_rate": 2e-4}
     uses_text = True
     keeps_regions = True
 

@@ -90,6 +90,8 @@ class Method:
     """A way to learn. The flags say what the two sides exchange and keep for it."""
 
     defaults: ClassVar[Settings] = Settings()
+    when_pooled: ClassVar[dict[str, float]] = {}
+    """Changes to the defaults in a pooled simulation, where a round has many more steps in a row."""
     network: ClassVar[Kind | None] = "hit"
     """Any other than HIT classifies by the nearest class mean or, if it uses text, the nearest prototype."""
     trains_network: ClassVar[bool] = True

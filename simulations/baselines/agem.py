@@ -15,7 +15,8 @@ def projected(gradient: Tensor, reference: Tensor) -> Tensor:
 
 
 class AGEM(SlideRehearsal, Finetune):
-    defaults = Settings(rounds=10, replays_per_step=8)
+    defaults = Settings(rounds=10, replays_per_step=8, learning_rate=2e-3)
+    when_pooled = {"learning_rate": 2e-4, "slide_noise": 0.15}
 
     def gradient(self, step: Step) -> Tensor:
         gradient = super().gradient(step)

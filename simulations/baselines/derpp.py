@@ -10,7 +10,7 @@ from fedslide.simulations.baselines.slide_buffer import SlideRehearsal, recall
 
 
 class DERPlusPlus(SlideRehearsal):
-    defaults = Settings(rounds=10, replays_per_step=8, replay_weight=1)
+    defaults = Settings(rounds=10, replays_per_step=8, replay_weight=1, learning_rate=1e-3, slide_noise=0.6)
 
     def loss(self, step: Step) -> Tensor:
         """The two terms have their own draws. A past logit exists only for the classes known at the time."""

@@ -20,7 +20,8 @@ class Springs(TensorRecord):
 
 
 class EWC(Finetune):
-    defaults = Settings(rounds=10, penalty_weight=100)
+    defaults = Settings(rounds=10, learning_rate=1e-3, penalty_weight=100)
+    when_pooled = {"learning_rate": 2e-4, "penalty_weight": 10_000}
 
     def gradient(self, step: Step) -> Tensor:
         """Of the loss plus `penalty_weight / 2 * fisher * (weights - past weights) ** 2`."""

@@ -8,7 +8,8 @@ from fedslide.simulations.baselines.finetune import Finetune
 
 
 class FedProx(Finetune):
-    defaults = Settings(rounds=10, penalty_weight=0.1)
+    defaults = Settings(rounds=10, learning_rate=1e-3, penalty_weight=10)
+    when_pooled = {"learning_rate": 1e-5}
 
     def gradient(self, step: Step) -> Tensor:
         """Of the loss plus `penalty_weight / 2 * |drift| ** 2`."""

@@ -8,7 +8,8 @@ from fedslide.common.settings import Settings
 
 
 class Finetune(Method):
-    defaults = Settings(rounds=10)
+    defaults = Settings(rounds=10, learning_rate=2e-4)
+    when_pooled = {"learning_rate": 1e-5}
 
     def loss(self, step: Step) -> Tensor:
         (output,) = step.forward(step.real)

@@ -9,7 +9,8 @@ from fedslide.simulations.baselines.slide_buffer import SlideRehearsal, recall
 
 
 class GDumb(SlideRehearsal):
-    defaults = Settings(rounds=10)
+    defaults = Settings(rounds=10, learning_rate=2e-3)
+    when_pooled = {"learning_rate": 1e-3, "min_steps": 6}
     keeps_first = True
     starts_over = True
     rehearses_everywhere = True
