@@ -8,7 +8,7 @@ from fedslide.common.settings import Settings
 
 
 class Finetune(Method):
-    defaults = Settings(rounds=10, learning_rate=2e-4)
+    defaults = Settings(rounds=10, learning_rate=5e-5)
     when_pooled = {"learning_rate": 1e-5}
 
     def loss(self, step: Step) -> Tensor:
