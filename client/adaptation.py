@@ -10,8 +10,10 @@ from torch.nn.functional import cross_entropy
 from fedslide.client.cohorts.slide import Slide, grouped
 from fedslide.client.summaries import patient_weights
 from fedslide.client.training.sampling import pick, regions_per_bag
+from fedslide.common.abstention import Thresholds
 from fedslide.common.bags import Bag, Stack, in_groups
 from fedslide.common.closed_form import ClosedFormHead
+from fedslide.common.familiarity import TaskShape
 from fedslide.common.fusion import Fusion
 from fedslide.common.inference import run_network
 from fedslide.common.model import Model, Network
@@ -60,7 +62,25 @@ def adapted(model: Model, slides: Sequence[Slide], load: Callable[[str], Bag], d
             truth = [model.classes.index(slide.class_name) for slide in slides]
             network = _fine_tuned(network, [slide.path for slide in slides], truth, load, device)
             model = model.replace(fusion=TUNED_FUSION) if closed_form else model
-    return model.replace(closed_form=closed_form, network=network, local=True, calibrated=False)
+    shapes = tuple(_with_own_means(shape, classes, load) for shape in model.shapes)
+    thresholds = model.thresholds.replace(least_probability=Thresholds().least_probability, stated_accuracy=None)
+    return model.replace(
+        closed_form=closed_form, network=network, shapes=shapes, thresholds=thresholds, local=True, calibrated=False
+    )
+
+
+def _with_own_means(shape: TaskShape, classes: Sequence[Sequence[Slide]], load: Callable[[str], Bag]) -> TaskShape:
+    """This hospital's slides become familiar: its own class means, and the known ones moved by its offset."""
+    own = [
+        torch.stack([load(s.path).regions.mean(0) for s in slides]).mean(0)
+        for slides in classes
+        if slides[0].task == shape.task
+    ]
+    if not own:
+        return shape
+    means = torch.stack(own)
+    offset = (means - shape.means[torch.cdist(means, shape.means).argmin(1)]).mean(0)
+    return shape.replace(means=torch.cat([shape.means, shape.means + offset, means]))
 
 
 def _with_classes(model: Model, wanted: Sequence[ClassName]) -> Model:

@@ -39,5 +39,6 @@ def build_client_app(site: Site, on_error: Callable[[Exception], None] = lambda 
     route(messages.Brief, site.prepare)
     route(messages.Round, site.train)
     route(messages.Candidate, site.assess)
+    route(messages.Survey, site.tally)
     route(messages.Release, site.accept)
     return app

@@ -9,11 +9,11 @@ from flwr.app import RecordDict
 
 from fedslide.client.cohorts.slide import Slide
 from fedslide.client.state import Profile
-from fedslide.common.messages import Announcement, Assessment, Description, Done, Reply, Update, pack
+from fedslide.common.messages import Announcement, Assessment, Description, Done, Reply, Tallies, Update, pack
 from fedslide.common.records import Record
 from fedslide.common.store import Store
 
-MAY_LEAVE = (Announcement, Description, Update, Assessment, Done)
+MAY_LEAVE = (Announcement, Description, Update, Assessment, Tallies, Done)
 
 Cell = frozenset[tuple[str, str]]
 """The patients, each with a label, that are only ever summed together: a class of a batch, or a validation group."""

@@ -11,11 +11,12 @@ from fedslide.client.cohorts.slide import grouped
 from fedslide.client.ledger import Ledger
 from fedslide.client.policy import Cell, Gate, Outgoing, cell_of
 from fedslide.client.state import Batch, Seal
-from fedslide.client.summaries import class_references, describe, score_group
+from fedslide.client.summaries import class_references, describe, usual_distance
 from fedslide.client.training.buffer import Shelf
 from fedslide.client.training.keeper import Keeper
 from fedslide.client.training.local import train_round
 from fedslide.client.training.material import Material
+from fedslide.client.validation import score_group, tally_group
 from fedslide.common import messages
 from fedslide.common.bags import Bag
 from fedslide.common.inference import Scorer
@@ -54,7 +55,7 @@ class Site:
         batches = self.ledger.open_batches()
         announcement = messages.Announcement(
             release=self.store.last(Model),
-            offers=tuple(batch.offer() for batch in batches),
+            offers=tuple(batch.offer(self.ledger.profile.policy) for batch in batches),
             unknown_tasks=self.ledger.unknown_tasks(),
         )
         return Outgoing(announcement, _cells(batches))
@@ -102,10 +103,17 @@ class Site:
         batches = [self.ledger.open_batch(number) for number in candidate.references_for]
         network = scorer.network
         assessment = messages.Assessment(
-            scores=tuple(score_group(group, self._bag, scorer, model.classes) for group in groups),
+            scores=tuple(score_group(group, self._bag, scorer) for group in groups),
             references=tuple(class_references(batch, self._bag, network) for batch in batches) if network else (),
+            usual_distances=tuple(usual_distance(batch, self._bag, model.shapes) for batch in batches if model.shapes),
         )
         return Outgoing(assessment, [*_cells(batches), *(cell_of(group.slides) for group in groups)])
+
+    def tally(self, survey: messages.Survey) -> Outgoing:
+        scorer = Scorer(survey.model, self.device)
+        groups = self.ledger.validation_groups(self._batches_in(survey.model))
+        tallies = messages.Tallies(groups=tuple(tally_group(group, self._bag, scorer) for group in groups))
+        return Outgoing(tallies, [cell_of(group.slides) for group in groups])
 
     def accept(self, release: messages.Release) -> Outgoing:
         """Keep the release, and seal the batches that it holds."""

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
-from fedslide.common.batches import Offer
+from fedslide.common.batches import Offer, Policy
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.records import Record
 from fedslide.common.seeds import derive_seed
@@ -19,6 +19,10 @@ class Profile(Record):
     name: str
     seed: int = 0
     min_patients: int = Field(default=5, ge=1)
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(min_patients=self.min_patients)
 
 
 class Pool(Record):
@@ -44,9 +48,9 @@ class Batch(Record):
     training: tuple[Slide, ...]
     validation: tuple[Slide, ...]
 
-    def offer(self) -> Offer:
+    def offer(self, policy: Policy | None = None) -> Offer:
         patients = {label: len(patients_of(slides)) for label, slides in grouped(self.training, "label").items()}
-        return Offer(number=self.number, task=self.task, patients=patients, spec=self.spec)
+        return Offer(number=self.number, task=self.task, patients=patients, spec=self.spec, policy=policy)
 
 
 class Seal(Record):

@@ -1,4 +1,4 @@
-"""The aggregates that a site computes from its bags: cohort statistics, references and validation scores."""
+"""The aggregates that a site computes from a batch: cohort statistics, and references."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
-from fedslide.client.state import Batch, Group
+from fedslide.client.state import Batch
 from fedslide.common.bags import Bag
 from fedslide.common.classifier import Classifier
-from fedslide.common.fusion import GRID
-from fedslide.common.inference import Scorer, embed
-from fedslide.common.messages import GroupScore
+from fedslide.common.familiarity import TaskShape
+from fedslide.common.inference import embed
 from fedslide.common.statistics import BatchStatistics, Scatter, sketch, square_root
-from fedslide.common.tasks.task import ClassName
 
 PATIENTS_PER_DIRECTION = 5
 PATIENTS_FOR_ANY_DIRECTION = 20
@@ -29,7 +27,7 @@ def patient_weights(slides: Sequence[Slide]) -> Tensor:
     return torch.sparse_coo_tensor(torch.stack([owners, torch.arange(len(slides))]), shares, check_invariants=False)
 
 
-def _shares(slides: Sequence[Slide]) -> Tensor:
+def patient_shares(slides: Sequence[Slide]) -> Tensor:
     """`[slides]`, summing to one for each patient."""
     return patient_weights(slides).sum(0).to_dense()
 
@@ -46,7 +44,7 @@ def describe(batch: Batch, load: Loader, matrix: Tensor) -> BatchStatistics:
     sketches, means = [], []
     for slides in classes.values():
         slide_sketches, slide_means = [], []
-        for bag, share in zip(_bags(slides, load), _shares(slides).tolist(), strict=True):
+        for bag, share in zip(_bags(slides, load), patient_shares(slides).tolist(), strict=True):
             regions = bag.regions.to(matrix.device)
             slide_sketches.append(sketch(regions, matrix).cpu())
             slide_means.append(bag.regions.mean(0))
@@ -86,14 +84,7 @@ def class_references(batch: Batch, load: Loader, network: Classifier) -> Tensor:
     return torch.stack([(patient_weights(slides) @ embed(network, _bags(slides, load))).mean(0) for slides in classes])
 
 
-def score_group(group: Group, load: Loader, scorer: Scorer, classes: Sequence[ClassName]) -> GroupScore:
-    scores = scorer(_bags(group.slides, load))
-    truth = torch.tensor([classes.index(slide.class_name) for slide in group.slides])
-    probabilities = torch.stack([fusion.log_probabilities(scores) for fusion in GRID]).exp()
-    shares = _shares(group.slides)
-    return GroupScore(
-        task=group.task,
-        patients=len(patients_of(group.slides)),
-        brier=(probabilities - torch.eye(len(classes))[truth]).square().sum(2) @ shares,
-        correct=(probabilities.argmax(2) == truth).float() @ shares,
-    )
+def usual_distance(batch: Batch, load: Loader, shapes: Sequence[TaskShape]) -> float:
+    shape = next(shape for shape in shapes if shape.task == batch.task)
+    found = shape.distance(torch.stack([bag.regions.mean(0) for bag in _bags(batch.training, load)]))
+    return float((patient_weights(batch.training) @ found[:, None]).mean())

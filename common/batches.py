@@ -18,6 +18,15 @@ class BatchName(NamedTuple):
         return f"{self.site}/{self.number}"
 
 
+class Policy(Record):
+    """What a site holds its messages to. Only the site can set it."""
+
+    min_patients: PositiveInt
+
+    def __str__(self) -> str:
+        return f"no sum over fewer than {self.min_patients} patients"
+
+
 class Offer(Record):
     """A batch as a site announces it."""
 
@@ -26,3 +35,5 @@ class Offer(Record):
     patients: dict[str, Annotated[int, Field(gt=0, le=MOST_PATIENTS)]] = Field(min_length=1)
     """Training patients, by label."""
     spec: FeatureSpec
+    policy: Policy | None = None
+    """None for a batch from before sites stated it."""

@@ -43,6 +43,8 @@ class Pass(NamedTuple):
     """The share of each bag's regions that sends gradients through the patch branch."""
     asynchronous: bool = False
     """As in ConSlide: labels do not train the patch branch, and `mismatch` is given to train it."""
+    emphasis: Tensor | None = None
+    """`[B, N]`: scales what each region passes on. Its gradient at one is the region's part in the answer."""
 
 
 PLAIN = Pass()

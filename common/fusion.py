@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from itertools import product
 
-import torch
 from torch import Tensor
 
 from fedslide.common.records import Record
@@ -15,6 +14,8 @@ class HeadScores:
 
     hit: Tensor | None
     closed_form: Tensor | None
+    distances: Tensor | None = None
+    """`[B, tasks]`: how unfamiliar each slide is to each task."""
 
 
 class Fusion(Record):
@@ -23,16 +24,16 @@ class Fusion(Record):
     hit_share: float = 0.2
     temperature: float = 1.0
 
-    def log_probabilities(self, scores: HeadScores) -> Tensor:
+    def weights(self, has_hit: bool, has_closed_form: bool) -> tuple[float, float]:
+        share = self.hit_share if has_hit and has_closed_form else float(has_hit)
         # The discriminant treats thousands of related features as evidence apart, so its scores are on a larger scale.
-        closed_form = None if scores.closed_form is None else scores.closed_form / 8
-        if scores.hit is not None and closed_form is not None:
-            mixed = torch.lerp(closed_form, scores.hit, self.hit_share)
-        else:
-            lone = scores.hit if closed_form is None else closed_form
-            assert lone is not None
-            mixed = lone
-        return (mixed / self.temperature).log_softmax(-1)
+        return share / self.temperature, (1 - share) / 8 / self.temperature
+
+    def log_probabilities(self, scores: HeadScores) -> Tensor:
+        heads = scores.hit, scores.closed_form
+        weights = self.weights(scores.hit is not None, scores.closed_form is not None)
+        weighted = [weight * head for weight, head in zip(weights, heads, strict=True) if head is not None]
+        return sum(weighted[1:], weighted[0]).log_softmax(-1)
 
 
 HIT_SHARES = (0.0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 1.0)

@@ -32,10 +32,14 @@ class Layer(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
         )
 
-    def forward(self, tokens: Tensor, mask: Tensor | None = None, leading: int | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, mask: Tensor | None = None, leading: int | None = None, emphasis: Tensor | None = None
+    ) -> Tensor:
         """Attend over `tokens [B, N, width]`, and compute only the first `leading` of the outputs."""
         normed = self.attention_norm(tokens)
         keys, values = self.key_value(normed).unflatten(-1, (2, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        if emphasis is not None:
+            values = values * functional.pad(emphasis, (1, 0), value=1)[:, None, :, None]
         if leading is not None:
             tokens, normed = tokens[:, :leading], normed[:, :leading].contiguous()
         queries = self.query(normed).unflatten(-1, (HEADS, -1)).transpose(1, 2)
@@ -103,7 +107,7 @@ class HIT(Classifier):
             if summaries is not None:
                 share = 0.5 if stack.with_patches is None else 0.5 * stack.with_patches[:, None, None]
                 tokens = torch.cat([tokens[:, :1], tokens[:, 1:].lerp(summaries[:, :, level], share)], 1)
-            tokens = layer(tokens, mask, 1 + wanted.described if level == DEPTH - 1 else None)
+            tokens = layer(tokens, mask, 1 + wanted.described if level == DEPTH - 1 else None, wanted.emphasis)
         tokens = self.norm(tokens)
         return self.output(tokens[:, 0], tokens[:, 1:], mismatch)
 

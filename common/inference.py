@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedslide.common.bags import Bag, Stack, in_groups
 from fedslide.common.classifier import Classifier, Output
+from fedslide.common.familiarity import distances
 from fedslide.common.fusion import HeadScores
 from fedslide.common.model import Model
 from fedslide.common.networks import threads_for
@@ -34,19 +35,19 @@ class Scorer:
     """A model made ready on a device."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.network = model.network.build().to(device) if model.network else None
-        self._head = model.closed_form
-        self._matrix = self._head.matrix.to(device) if self._head else None
+        self.model, self.device = model, device
+        self.network = model.network.build().to(device).requires_grad_(False) if model.network else None
+        self.matrix = model.closed_form.matrix.to(device) if model.closed_form else None
 
     def __call__(self, bags: Iterable[Bag]) -> HeadScores:
-        logits: list[Tensor] = []
-        sketches: list[Tensor] = []
+        head, shapes = self.model.closed_form, self.model.shapes
+        logits, scores, far = [], [], []
         for group in in_groups(bags):
             if self.network is not None:
                 logits.append(run_network(self.network, group).logits)
-            if self._matrix is not None:
-                sketches.extend(sketch(bag.regions.to(self._matrix.device), self._matrix).cpu() for bag in group)
-        return HeadScores(
-            hit=torch.cat(logits) if logits else None,
-            closed_form=self._head.scores(torch.stack(sketches)) if self._head and sketches else None,
-        )
+            if head and self.matrix is not None:
+                sketches = [sketch(bag.regions.to(self.device), self.matrix) for bag in group]
+                scores.append(head.scores(torch.stack(sketches).cpu()))
+            if shapes:
+                far.append(distances(shapes, torch.stack([bag.regions.mean(0) for bag in group])))
+        return HeadScores(*(torch.cat(parts) if parts else None for parts in (logits, scores, far)))

@@ -131,6 +131,7 @@ class Candidate(Request):
     message_type = "evaluate.candidate"
     model: SharedModel
     references_for: tuple[int, ...]
+    """The site's batches whose bags are about to be sealed."""
 
 
 class GroupScore(TensorRecord):
@@ -147,6 +148,29 @@ class Assessment(Reply):
     scores: tuple[GroupScore, ...]
     references: tuple[Tensor, ...]
     """For each batch asked about, the `[classes, width]` mean unit embeddings."""
+    usual_distances: tuple[float, ...]
+    """For each of those too, its patients' mean distance from their task. Empty for a model without shapes."""
+
+
+class Survey(Request):
+    """The candidate again, with its fusion fitted."""
+
+    message_type = "evaluate.survey"
+    model: SharedModel
+
+
+class GroupTally(TensorRecord):
+    """Histograms over one fixed group of validation patients."""
+
+    task: str | None
+    patients: PositiveInt
+    answers: Tensor  # by the answer's probability
+    right_answers: Tensor
+    distances: Tensor  # by the distance from the nearest task; zeros for a model without shapes
+
+
+class Tallies(Reply):
+    groups: tuple[GroupTally, ...]
 
 
 class Release(Request):

@@ -1,6 +1,8 @@
-"""ADaFGrad's metrics and balanced accuracy, as pure functions. Accuracies are percentages."""
+"""ADaFGrad's metrics, balanced accuracy and calibration, as pure functions. Accuracies are percentages."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,3 +62,55 @@ def forgetting(history: Floats, arrival: Integers) -> float | None:
     return mean_of(
         [history[first:, task].max() - history[last, task] for task, first in enumerate(arrival) if first < last]
     )
+
+
+# Below, `sureness` is each answer's probability, and `right` whether it was right.
+
+
+class Bin(NamedTuple):
+    slides: int
+    sureness: float
+    accuracy: float
+
+
+def reliability(sureness: Floats, right: NDArray[np.bool_], bins: int = 10) -> list[Bin]:
+    """The equally wide bins of probability that hold any slide. Both means are fractions."""
+    index = np.ceil(sureness * bins).clip(1, bins)
+    return [
+        Bin(int(own.sum()), float(sureness[own].mean()), float(right[own].mean()))
+        for own in (index == n for n in np.unique(index))
+    ]
+
+
+def calibration_error(sureness: Floats, right: NDArray[np.bool_]) -> float:
+    """ECE, with ten bins."""
+    return sum(part.slides * abs(part.sureness - part.accuracy) for part in reliability(sureness, right)) / len(right)
+
+
+def accuracy_by_coverage(sureness: Floats, right: NDArray[np.bool_]) -> Floats:
+    """The accuracy of the surest slide, of the surest two, and so on. Ties count in no order."""
+    _, tie, sizes = np.unique(-sureness, return_inverse=True, return_counts=True)
+    return np.asarray(100 * (np.bincount(tie, right) / sizes).repeat(sizes).cumsum() / np.arange(1, len(right) + 1))
+
+
+ABSTENTION_HEADINGS = {
+    "ece": "ECE",
+    "surest_70_acc": "ACC of the surest 70%",
+    "ok_acc": "ACC when ok",
+    "ok_share": "ok, %",
+    "uncertain_share": "uncertain, %",
+    "unfamiliar_share": "unfamiliar, %",
+}
+
+
+def abstention_measures(sureness: Floats, right: NDArray[np.bool_], verdicts: Labels) -> dict[str, float | None]:
+    answered = verdicts == "ok"
+    return {
+        "ece": calibration_error(sureness, right),
+        "surest_70_acc": float(accuracy_by_coverage(sureness, right)[math.ceil(0.7 * len(right)) - 1]),
+        "ok_acc": 100 * float(right[answered].mean()) if answered.any() else None,
+        **{
+            f"{verdict}_share": 100 * float((verdicts == verdict).mean())
+            for verdict in ("ok", "uncertain", "unfamiliar")
+        },
+    }

@@ -6,10 +6,12 @@ from typing import Literal, Self
 from safetensors import SafetensorError
 from torch import Tensor
 
+from fedslide.common.abstention import Thresholds
 from fedslide.common.batches import BatchName
 from fedslide.common.classifier import Architecture, Classifier
 from fedslide.common.closed_form import ClosedFormHead
 from fedslide.common.errors import InputError
+from fedslide.common.familiarity import TaskShape
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.files import write_file
 from fedslide.common.fusion import Fusion
@@ -49,6 +51,9 @@ class Model(TensorRecord):
     network: Network | None
     closed_form: ClosedFormHead | None
     fusion: Fusion = Fusion()
+    shapes: tuple[TaskShape, ...] = ()
+    """In the order of `tasks`. A method without cohort statistics has none, and finds no slide unfamiliar."""
+    thresholds: Thresholds = Thresholds()
     calibrated: bool = False
     local: bool = False
     """Adapted to one hospital. It holds those patients' data, and must stay there."""

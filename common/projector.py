@@ -22,7 +22,8 @@ class Projector(Classifier):
 
     def forward(self, stack: Stack, wanted: Pass = PLAIN) -> Output:
         # Padding is zero and the length is scaled away, so the sum serves as the mean.
-        slides = normalize(self.project(self.magnified(scale_rows(stack.regions.sum(1)))))
+        total = (stack.regions if wanted.emphasis is None else stack.regions * wanted.emphasis[..., None]).sum(1)
+        slides = normalize(self.project(self.magnified(scale_rows(total))))
         return self.output(slides, slides[:, None][:, :0])
 
 

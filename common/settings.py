@@ -42,6 +42,9 @@ class Settings(Record):
     site_scatter_weight: NonNegativeFloat = 8
     new_site_allowance: float = Field(default=0.2, ge=0, lt=0.5)  # A half would swallow the nearest class.
 
+    stated_accuracy: float = Field(default=0.95, gt=0, le=1)
+    unfamiliar_share: float = Field(default=0.03, gt=0, lt=1)
+
     # The baselines' own.
     buffer_slides: PositiveInt = 30
     penalty_weight: NonNegativeFloat = 1

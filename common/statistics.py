@@ -1,6 +1,6 @@
 """Cohort statistics: what a site tells the coordinator, once, about each batch's frozen features."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Self
 
@@ -11,6 +11,7 @@ from fedslide.common.seeds import derive_seed
 from fedslide.common.tensor_records import TensorRecord
 
 SKETCH_WIDTH = 4096
+SKETCH_POWER = 0.2
 ROWS_AT_ONCE = 1024
 
 
@@ -28,8 +29,13 @@ def sketch(regions: Tensor, matrix: Tensor) -> Tensor:
 
     Squaring lets a minority of regions count, and the root evens out the variance from class to class.
     """
-    total = torch.stack([(rows @ matrix).relu_().square_().sum(0) for rows in regions.split(ROWS_AT_ONCE)]).sum(0)
-    return (total / len(regions)).pow_(0.2)
+    total = torch.stack([features.sum(0) for features in random_features(regions, matrix)]).sum(0)
+    return (total / len(regions)).pow_(SKETCH_POWER)
+
+
+def random_features(regions: Tensor, matrix: Tensor) -> Iterator[Tensor]:
+    """`[rows, 4096]`, a piece of the bag at a time."""
+    return ((rows @ matrix).relu_().square_() for rows in regions.split(ROWS_AT_ONCE))
 
 
 class Scatter(TensorRecord):

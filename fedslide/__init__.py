@@ -7,15 +7,17 @@ from fedslide.common.errors import InputError
 
 if TYPE_CHECKING:
     from fedslide.client.adapt import adapt
+    from fedslide.client.evaluation.evaluate import evaluate
     from fedslide.client.extraction.extract import extract
     from fedslide.client.predict import predict
     from fedslide.simulations.simulate import simulate
 
-__all__ = ["InputError", "adapt", "extract", "predict", "simulate"]
+__all__ = ["InputError", "adapt", "evaluate", "extract", "predict", "simulate"]
 
 # These load PyTorch, so they are imported on first use.
 _HOMES = {
     "adapt": "fedslide.client.adapt",
+    "evaluate": "fedslide.client.evaluation.evaluate",
     "extract": "fedslide.client.extraction.extract",
     "predict": "fedslide.client.predict",
     "simulate": "fedslide.simulations.simulate",

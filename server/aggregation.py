@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from fedslide.common.classifier import Architecture
-from fedslide.common.fusion import GRID, Fusion
-from fedslide.common.messages import GroupScore, Population, Variation
+from fedslide.common.familiarity import TaskShape
+from fedslide.common.messages import Population, Variation
 from fedslide.common.statistics import BatchStatistics, Scatter
 from fedslide.common.tasks.task import ClassName
-from fedslide.server.state import TaskScore
 
-PATIENTS_TO_CALIBRATE = 10
-# The summed Brier score that a fusion must gain for each unit of squared distance from the default.
-PULL_TO_DEFAULT = 0.25
 LEAST_SPREAD, USUAL_SPREAD = 0.35, 0.6
 
 
@@ -24,31 +20,6 @@ def average(changes: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tens
     for site in sorted(changes):
         mean.add_(changes[site], alpha=weights[site] / total)
     return mean
-
-
-def fit_fusion(scores: Sequence[GroupScore]) -> tuple[Fusion, bool]:
-    """The grid's point of least Brier score, and whether there were validation patients enough to choose it.
-
-    Unlike log-loss, that score is bounded, so that a few mislabelled patients cannot decide the fusion.
-    """
-    default = Fusion()
-    if sum(score.patients for score in scores) < PATIENTS_TO_CALIBRATE:
-        return default, False
-    # Without the pull, a few patients who are all right would choose the sharpest temperature there is.
-    points = torch.tensor([(fusion.hit_share, fusion.temperature) for fusion in GRID])
-    distance = (5 * (points[:, 0] - default.hit_share)).square() + (points[:, 1] / default.temperature).log().square()
-    loss = torch.stack([score.brier for score in scores]).sum(0)
-    return GRID[int((loss + PULL_TO_DEFAULT * distance).argmin())], True
-
-
-def task_score(scores: Sequence[GroupScore], task: str, fusion: Fusion) -> TaskScore | None:
-    own = [score for score in scores if score.task == task]
-    if not own:
-        return None
-    patients = sum(score.patients for score in own)
-    return TaskScore(
-        patients=patients, accuracy=sum(float(score.correct[GRID.index(fusion)]) for score in own) / patients
-    )
 
 
 def magnifying(architecture: Architecture, batches: Sequence[BatchStatistics]) -> Architecture:
@@ -88,3 +59,16 @@ def _variation(batches: Sequence[BatchStatistics]) -> Variation:
         if patched
         else None,
     )
+
+
+def task_shape(batches: Sequence[BatchStatistics]) -> TaskShape:
+    """From all the batches of one task. Its scatter is within and between them."""
+    labels = [label for batch in batches for label in batch.labels]
+    classes = sorted(set(labels))
+    rows = torch.tensor([classes.index(label) for label in labels])
+    counts = torch.tensor([count for batch in batches for count in batch.patients], dtype=torch.float32)
+    batch_means = torch.cat([batch.slide_means for batch in batches])
+    shares = (torch.arange(len(classes))[:, None] == rows) * counts
+    means = shares / shares.sum(1, keepdim=True) @ batch_means
+    between = Scatter(directions=counts.sqrt()[:, None] * (batch_means - means[rows]), remainder=0, count=0)
+    return TaskShape.of(batches[0].task, means, Scatter.total([*(batch.slide_scatter for batch in batches), between]))

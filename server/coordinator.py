@@ -10,7 +10,8 @@ from fedslide.common.model import Model
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import Task
 from fedslide.server.link import NO_ANSWER, Link, SitesLostError
-from fedslide.server.stage import Checkpoint, StageRun
+from fedslide.server.rounds import Checkpoint
+from fedslide.server.stage import StageRun
 from fedslide.server.state import (
     Contribution,
     Federation,
@@ -22,6 +23,7 @@ from fedslide.server.state import (
     open_stage,
     report,
 )
+from fedslide.server.syllabus import Syllabus
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 2
@@ -61,7 +63,7 @@ class Coordinator:
 
     def _run(self, stage: Stage) -> None:
         log.info("Stage %d: %s.", stage.number, ", ".join(f"{b.offer.task} from {b.site}" for b in stage.batches))
-        StageRun(stage, self.store, self.link, self.methods, self.on_round).run()
+        StageRun(Syllabus(stage, self.store, self.methods), self.link, self.on_round).run()
         log.info("Release %d is ready.", stage.number)
 
     def _bench(self, reasons: Mapping[str, str]) -> None:

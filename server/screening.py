@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fedslide.common.abstention import DISTANCE_EDGES, PROBABILITY_EDGES
 from fedslide.common.batches import Offer
 from fedslide.common.fusion import GRID
-from fedslide.common.messages import Assessment, Description
+from fedslide.common.messages import Assessment, Description, Tallies
 from fedslide.common.statistics import SKETCH_WIDTH
 
 
@@ -43,13 +44,34 @@ def check_description(description: Description, offers: Sequence[Offer], width: 
             check_tensor("the patch variance", batch.patch_variance.sqrt(), width)
 
 
-def check_assessment(assessment: Assessment, offers: Sequence[Offer], width: int) -> None:
-    if len(assessment.references) != len(offers):
+def check_assessment(assessment: Assessment, offers: Sequence[Offer], width: int, has_shapes: bool) -> None:
+    """`width` is the network's, or 0."""
+    if len(assessment.references) != (len(offers) if width else 0):
         raise ValueError("its references are not of the batches asked for")
-    for references, offer in zip(assessment.references, offers, strict=True):
+    if len(assessment.usual_distances) != (len(offers) if has_shapes else 0) or any(
+        abs(d) > 30 for d in assessment.usual_distances
+    ):
+        raise ValueError("its distances are impossible")
+    for references, offer in zip(assessment.references, offers, strict=False):
         check_tensor("a reference", references, len(offer.patients), width)
     for score in assessment.scores:
         for sums, most in ((score.brier, 2), (score.correct, 1)):
             check_tensor("a score", sums, len(GRID))
             if sums.min() < 0 or sums.max() > 1.001 * most * score.patients:
                 raise ValueError("a score is impossible")
+
+
+def check_tallies(tallies: Tallies) -> None:
+    for group in tallies.groups:
+        for counts, edges in (
+            (group.answers, PROBABILITY_EDGES),
+            (group.right_answers, PROBABILITY_EDGES),
+            (group.distances, DISTANCE_EDGES),
+        ):
+            check_tensor("a histogram", counts, len(edges))
+            if (
+                counts.min() < 0
+                or counts.sum() > 1.001 * group.patients
+                or (group.right_answers > group.answers + 1e-4).any()
+            ):
+                raise ValueError("a histogram is impossible")

@@ -65,6 +65,12 @@ class Stage(Record):
     """Those that train and score: the batches' sites, and the other connected ones with earlier batches."""
 
 
+class UsualDistance(Record):
+    """How far a batch's patients were from their task's Gaussians in its own stage, relative to what those expected."""
+
+    value: float
+
+
 class TaskScore(Record):
     patients: int
     accuracy: float

@@ -56,9 +56,8 @@ def run_demo(out: Path, device: str) -> Results:
     for answer in predict(
         out / "models" / "fedslide-fold0.safetensors", out / "new-slides", out / "new-slides", device=device
     ):
-        say(
-            f"{answer.slide_id}: {answer.predicted_task} {answer.predicted_label}, probability {answer.probability:.2f}"
-        )
+        say(f"{answer.slide_id}: {answer.predicted_label}, probability {answer.probability:.2f}, {answer.status}")
+    say(f"Their heatmaps: {out / 'new-slides' / 'predictions.html'}")
     return results
 
 

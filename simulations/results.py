@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from fedslide.client.extraction.bag_folder import Outcome
+from fedslide.common.abstention import Thresholds
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.fusion import Fusion
 from fedslide.common.records import Record
@@ -20,6 +21,10 @@ class Prediction(NamedTuple):
     predicted_task: str
     predicted_label: str
     probability: float
+
+    @property
+    def is_right(self) -> bool:
+        return (self.task, self.label) == (self.predicted_task, self.predicted_label)
 
 
 class WithheldClass(Record):
@@ -39,6 +44,7 @@ class FoldResult(Record):
     """After each stage, the class-incremental accuracy of each task that has arrived."""
     fusion: Fusion | None
     """None where each site has its own model."""
+    thresholds: Thresholds | None
     calibrated: bool
     withheld: tuple[WithheldClass, ...]
     seconds: float

@@ -1,7 +1,7 @@
 """Scoring each release on the test slides, and the lifelong metrics over all the releases."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ class Snapshot:
     known: Floats
     with_initial_rows: Floats | None = None
     """HIT's logits when the classes yet to come are given their seeded initial rows, for forward transfer."""
+    verdicts: metrics.Labels | None = None
 
 
 def joined(parts: Sequence[tuple[Sequence[int], Mapping[str, Snapshot]]], slides: int) -> dict[str, Snapshot]:
@@ -37,9 +38,10 @@ def joined(parts: Sequence[tuple[Sequence[int], Mapping[str, Snapshot]]], slides
     found = {}
     for head, first in parts[0][1].items():
         known = np.full((slides, first.known.shape[1]), NEVER)
+        verdicts = np.full(slides, "unfamiliar")
         for rows, snapshots in parts:
-            known[rows] = snapshots[head].known
-        found[head] = Snapshot(known)
+            known[rows], verdicts[rows] = snapshots[head].known, snapshots[FUSED].verdicts
+        found[head] = Snapshot(known, verdicts=verdicts if head == FUSED else None)
     return found
 
 
@@ -69,7 +71,10 @@ class Examiner:
             known = self._spread(fusion.log_probabilities(heads), model.classes)
             return Snapshot(known, None if heads.hit is None else initial)
 
-        found = {FUSED: snapshot(model.fusion, HeadScores(hit, scores.closed_form))}
+        fused = snapshot(model.fusion, HeadScores(hit, scores.closed_form))
+        far = [None] * len(self.slides) if scores.distances is None else scores.distances.amin(1).tolist()
+        verdicts = np.array(list(map(model.thresholds.verdict, np.exp(fused.known.max(1)), far)))
+        found = {FUSED: replace(fused, verdicts=verdicts)}
         if hit is not None:
             found[HIT_HEAD if model.network and model.network.architecture.kind == "hit" else NEAREST_MEAN] = snapshot(
                 Fusion(), HeadScores(hit, None)
@@ -80,7 +85,7 @@ class Examiner:
 
     def untrained(self, model: Model, network: Classifier) -> Floats:
         """The logits of the federation's network before any training."""
-        blank = model.replace(classes=(), network=Network.of(network), closed_form=None)
+        blank = model.replace(classes=(), network=Network.of(network), closed_form=None, shapes=())
         scorer = Scorer(blank, self._device)
         assert scorer.network is not None
         scorer.network.grow(self.classes, self._seed)
@@ -123,6 +128,10 @@ class Examiner:
             "auc": metrics.mean_of([value for task in aucs[-1] for value in task]),
             "mean_auc": metrics.running_mean(task_aucs, arrival),
         }
+        if (verdicts := history[-1].verdicts) is not None:
+            found |= metrics.abstention_measures(
+                np.exp(final.max(1)), self._predicted(final, False) == self.truth, verdicts
+            )
         # The paper's transfer metrics are on masked accuracy.
         for masked, running, suffix in ((True, "mean_masked_acc", ""), (False, "macc", "_class_il")):
             table = np.array([self.task_accuracies(snapshot.known, masked) for snapshot in history])

@@ -46,9 +46,11 @@ def generate_cohort(folder: Path, tasks: Sequence[Task], shape: Shape) -> Path:
             for site in shape.sites:
                 for _ in range(shape.patients if task.name in shape.holdings.get(site, [task.name]) else 0):
                     name = f"synthetic-{len(rows):06d}"
-                    regions, patches = _draw_bag(task.name, label, site, shape, rng)
+                    regions, patches, foci = _draw_bag(task.name, label, site, shape, rng)
                     with h5py.File(folder / "features" / f"{name}.h5", "w") as file:
                         file["features"] = regions.astype(np.float32)
+                        if foci is not None:
+                            file["foci"] = foci
                         if patches is not None:
                             file["patch_features"] = patches.astype(np.float16)
                     rows.append((name, f"patient-{len(rows):06d}", task.name, label, site))
@@ -56,7 +58,9 @@ def generate_cohort(folder: Path, tasks: Sequence[Task], shape: Shape) -> Path:
     return folder
 
 
-def _draw_bag(task: str, label: str, site: str, shape: Shape, rng: Generator) -> tuple[Floats, Floats | None]:
+def _draw_bag(
+    task: str, label: str, site: str, shape: Shape, rng: Generator
+) -> tuple[Floats, Floats | None, NDArray[np.int64] | None]:
     def pattern(*name: str, rows: int = 1) -> Floats:
         return np.random.default_rng(derive_seed(shape.seed, *name)).standard_normal((rows, shape.width))
 
@@ -65,7 +69,7 @@ def _draw_bag(task: str, label: str, site: str, shape: Shape, rng: Generator) ->
     tissue = pattern("tissue", rows=TISSUE_KINDS)[rng.choice(TISSUE_KINDS, count, p=rng.dirichlet([2] * TISSUE_KINDS))]
     tint = 0.6 * pattern("organ", task) + 0.25 * pattern("site", site) + 0.35 * rng.standard_normal(shape.width)
     regions = 0.7 * tissue + tint + 0.6 * rng.standard_normal((count, shape.width))
-    tumour = pattern("class", task, label)
+    tumour, foci = pattern("class", task, label), None
     if shape.meanings:
         regions[rng.random(count) < 0.7] += shape.width**0.5 * shape.meanings[ClassName(task, label)]
     elif signal == "diffuse":
@@ -76,8 +80,8 @@ def _draw_bag(task: str, label: str, site: str, shape: Shape, rng: Generator) ->
         # Folds and debris stand out as much as the foci do, and say nothing about the class.
         regions[artefacts] += 1.2 * rng.standard_normal((len(artefacts), shape.width))
     if not shape.patches:
-        return regions, None
+        return regions, None, foci
     patches = regions[:, None] + 0.6 * rng.standard_normal((count, shape.patches, shape.width))
     if signal == "patches":
         patches[rng.random((count, shape.patches)) < 0.25] += tumour
-    return regions, patches
+    return regions, patches, foci

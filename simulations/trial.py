@@ -107,6 +107,7 @@ def run_trial(
         heads=heads,
         accuracy_by_stage=tuple(by_stage),
         fusion=shared.fusion if shared else None,
+        thresholds=shared.thresholds if shared else None,
         calibrated=all(model.calibrated for model in models.values()),
         withheld=tuple(
             WithheldClass(site=site, **entry._asdict())

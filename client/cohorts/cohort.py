@@ -56,7 +56,7 @@ class Cohort:
                     f"{COARSEST_MPP:g}, or leave the cell empty to use the slide's own."
                 )
             else:
-                slide_id = self._slide_id(row)
+                slide_id = slide_id_in(row)
                 slides.append(
                     Slide(
                         slide_id=slide_id,
@@ -73,10 +73,6 @@ class Cohort:
                 )
         refuse(problems + _repeats(slides))
         return slides
-
-    def _slide_id(self, row: Row) -> str:
-        written = row.cells["slide_id"]
-        return Path(written).stem if written.lower().endswith(BAG_SUFFIXES + SLIDE_SUFFIXES) else written
 
     def with_files(self, slides: Sequence[Slide], from_pixels: bool = False) -> list[Slide]:
         """The slides with their bags' paths or, `from_pixels` or for lack of bags, their slides' paths."""
@@ -100,6 +96,11 @@ class Cohort:
                 problems.append(f"{slide.place}: both {found[0]} and {found[1]} fit this slide. Remove one.")
         refuse(problems)
         return [slide.replace(path=str(files[slide.slide_id][0].absolute())) for slide in slides]
+
+
+def slide_id_in(row: Row) -> str:
+    written = row.cells["slide_id"]
+    return Path(written).stem if written.lower().endswith(BAG_SUFFIXES + SLIDE_SUFFIXES) else written
 
 
 def _mpp(cell: str) -> float | None:

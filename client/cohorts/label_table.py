@@ -59,7 +59,7 @@ def find_table(cohort: Path) -> Path:
     return found[0]
 
 
-def read_label_table(path: Path) -> LabelTable:
+def read_label_table(path: Path, required: tuple[str, ...] = REQUIRED) -> LabelTable:
     try:
         readings = _sheets(path) if path.suffix.lower() == ".xlsx" else _splits(path)
     except OSError as error:
@@ -67,9 +67,9 @@ def read_label_table(path: Path) -> LabelTable:
     for lines in readings:
         # The header is the first row that names the required columns; a title may stand above it.
         for index, (_, cells) in enumerate(lines):
-            if set(REQUIRED) <= set(columns := _columns(cells)):
+            if set(required) <= set(columns := _columns(cells)):
                 return _table(path, columns, lines[index:])
-    raise InputError(f"{path} has no header row with the columns slide_id and label. Add or rename them.")
+    raise InputError(f"{path} has no header row with the columns {' and '.join(required)}. Add or rename them.")
 
 
 def _splits(path: Path) -> list[Cells]:

@@ -145,10 +145,10 @@ def export(
     out: Annotated[Path, typer.Option(metavar="MODEL", help="The file to write.")],
     release: Annotated[int | None, typer.Option(metavar="N", help="By default the newest.")] = None,
 ) -> None:
-    """Write a release as one model file."""
-    from fedslide.server.daemon.folder import export
+    """Write a release as one model file, with its model card."""
+    from fedslide.server.daemon.folder import card_file, export
 
-    print(f"Wrote release {export(folder, out, release)} to {out}.")
+    print(f"Wrote release {export(folder, out, release)} to {out}, and its model card to {card_file(out)}.")
 
 
 @app.command()

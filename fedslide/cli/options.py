@@ -30,6 +30,7 @@ Mpp = Annotated[
     float | None, typer.Option(metavar="X", help="The slides' microns per pixel, in place of what they state.")
 ]
 FeaturesFrom = Annotated[str | None, typer.Option(metavar="NAME", help="Declare what made another tool's bags.")]
+SiteColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column of sites, if not site.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a training setting.")]
 

@@ -16,6 +16,7 @@ from fedslide.cli.options import (
     Out,
     ScenarioTiling,
     Seed,
+    SiteColumn,
     parse_changes,
 )
 from fedslide.cli.output import print_table
@@ -28,7 +29,6 @@ Scenario = Annotated[str, typer.Argument(help="tcga6, ai4skin, tcga6-skin, auto,
 Data = Annotated[Path | None, typer.Option(metavar="COHORT", help="Without it, a synthetic cohort is used.")]
 Folds = Annotated[str | None, typer.Option(metavar="0,1", help="The test folds to run. By default all.")]
 FoldColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column of folds, if not fold.")]
-SiteColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column of sites, if not site.")]
 Jobs = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Runs side by side. By default one a GPU, or one a core up to 8.")
 ]

@@ -18,8 +18,11 @@ from fedslide.cli.options import (
     Macenko,
     Mpp,
     Out,
+    Seed,
+    SiteColumn,
     Tiling,
 )
+from fedslide.cli.output import print_table
 from fedslide.common.encoders.table import DEFAULT_ENCODER
 from fedslide.common.errors import PROBLEMS_SHOWN
 
@@ -65,14 +68,65 @@ def predict(
     encoder: AllowedEncoder = None,
     mpp: Mpp = None,
     device: Device = "auto",
+    slides: Annotated[Path | None, typer.Option(metavar="DIR", help="The bags' slides, to draw heatmaps on.")] = None,
+    patients: Annotated[
+        Path | None, typer.Option(metavar="TABLE", help="With slide_id and patient_id, for an answer a patient.")
+    ] = None,
+    heatmaps: Annotated[bool, typer.Option(help="Draw a heatmap wherever there are coordinates.")] = True,
 ) -> None:
-    """Give each slide's subtype and its probability."""
+    """Give each slide's subtype, its probability and a heatmap, or say why not to trust them."""
     from fedslide.client.predict import predict
 
     answers = predict(
-        model, inputs, out, task=task, features_from=features_from, encoder=encoder, mpp=mpp, device=device
+        model,
+        inputs,
+        out,
+        task=task,
+        features_from=features_from,
+        encoder=encoder,
+        mpp=mpp,
+        device=device,
+        slides=slides,
+        patients=patients,
+        heatmaps=heatmaps,
     )
-    _finish([(answer.status, answer.reason) for answer in answers], str(out / "predictions.csv"))
+    _finish(
+        [(answer.status, answer.reason) for answer in answers],
+        f"{out / 'predictions.csv'} and {out / 'predictions.html'}",
+    )
+
+
+def evaluate(
+    model: Model,
+    data: Cohort,
+    out: Out,
+    site_column: SiteColumn = None,
+    features_from: FeaturesFrom = None,
+    encoder: AllowedEncoder = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+) -> None:
+    """Score a model on labelled slides that it has never seen."""
+    from fedslide.client.evaluation.evaluate import evaluate
+    from fedslide.client.evaluation.report import score_table
+
+    found = evaluate(
+        model,
+        data,
+        out,
+        site_column=site_column,
+        features_from=features_from,
+        encoder=encoder,
+        seed=seed,
+        device=device,
+    )
+    table = score_table(found)
+    print_table(table.headings[:7], (list(map(str, row[:7])) for row in table.rows), 1)
+    for slide_id, reason in list(found.left_out.items())[:PROBLEMS_SHOWN]:
+        print(f"Left out {slide_id}: {reason}", file=sys.stderr)
+    print(f"{len(found.left_out)} slides were left out. " * bool(found.left_out) + f"Report: {out / 'evaluation.html'}")
+    if found.failed:
+        raise typer.Exit(1)
 
 
 def adapt(

@@ -139,7 +139,14 @@ def export(folder: Path, out: Path, release: int | None = None) -> int:
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give a file's name, such as {out / 'model.safetensors'}.")
     from fedslide.common.model import Model
+    from fedslide.server.daemon.card import render_card
 
     make_folder(out.parent)
-    store.require(Model, release or newest).save(out)
-    return release or newest
+    model = store.require(Model, release or newest)
+    model.save(out)
+    write_file(card_file(out), render_card(model, store.require(ReleaseNote, model.release), store.require(Federation)))
+    return model.release
+
+
+def card_file(model: Path) -> Path:
+    return model.with_name(f"{model.name.removesuffix('.safetensors')}.card.html")

@@ -32,7 +32,7 @@ from fedslide.common.methods.table import METHODS
 from fedslide.common.state_folder import open_store
 from fedslide.common.supervisor import free_port
 from fedslide.common.tasks.task import built_in_tasks
-from fedslide.server.stage import Checkpoint
+from fedslide.server.rounds import Checkpoint
 from fedslide.server.state import Activity
 from fedslide.simulations.loopback import Loopback, wait_for
 from fedslide.simulations.synthetic import Shape, generate_cohort

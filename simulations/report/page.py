@@ -19,6 +19,7 @@ def write_report(out: Path, results: Results, slides: Sequence[Slide], runs: Run
         "table2-running-means": source.running_means(),
         "table3-ablations": source.ablations(),
         "table4-zeroslide": source.against_zeroslide(),
+        "abstention": source.abstention(),
         "by-site": source.by_site(),
         "by-stage": source.by_stage(),
         "costs": source.costs(),

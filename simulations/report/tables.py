@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 
+import numpy as np
 from scipy.special import stdtrit
 
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.metrics import mean_of
+from fedslide.common.metrics import ABSTENTION_HEADINGS, calibration_error, mean_of
 from fedslide.common.tables import Cell, Estimate, Table
 from fedslide.simulations.results import FoldResult, MethodResult, Results
 from fedslide.simulations.trial import Outcome, Trial
@@ -136,6 +137,22 @@ class Tables:
         names = [name for name in self.compared if name.split("+")[0] in ("zeroslide", "adafgrad", "fedslide")]
         return self._scores(names, ("acc", "masked_acc", "macc"), zero_shot)
 
+    def abstention(self) -> Table:
+        """ECE is also given over all folds' slides together, because few slides alone make it large."""
+        rows: list[list[Cell]] = []
+        for name in self.compared:
+            answers = [row for _, outcome in self._runs[name] for row in outcome.predictions]
+            overall = calibration_error(
+                np.array([row.probability for row in answers]), np.array([row.is_right for row in answers])
+            )
+            method = self._methods[name]
+            by_fold = (
+                Estimate(method.metrics[m], method.spread[m], digits=3 if m == "ece" else 1)
+                for m in ABSTENTION_HEADINGS
+            )
+            rows.append([name, Estimate(overall, digits=3), *by_fold])
+        return Table(["Method", "ECE of all folds", *ABSTENTION_HEADINGS.values()], rows)
+
     def by_site(self) -> Table:
         """ACC on each site's own test slides, of all folds together."""
         names = [name for name in self.compared if not parent_of(name, self._results)]
@@ -143,7 +160,7 @@ class Tables:
         for name in names:
             for trial, outcome in self._runs[name]:
                 for slide, row in zip(trial.test, outcome.predictions, strict=True):
-                    right[_home(slide)][name].append((row.task, row.label) == (row.predicted_task, row.predicted_label))
+                    right[_home(slide)][name].append(row.is_right)
         rows: list[list[Cell]] = [
             [site, len(own[names[0]]), *(Estimate(100 * fmean(own[name])) for name in names)]
             for site, own in sorted(right.items())

@@ -15,7 +15,7 @@ from helpers import CPU
 
 FIRST = Path(__file__).with_name("1")
 HOMES = {
-    "coordinator": ("server.state", "server.stage", "server.prototypes"),
+    "coordinator": ("server.state", "server.stage", "server.rounds", "server.syllabus", "server.prototypes"),
     "site": ("client.state", "client.policy", "client.site", "common.joining", "common.messages"),
 }
 

@@ -6,7 +6,8 @@ from fedslide.common.fusion import GRID, Fusion
 from fedslide.common.messages import GroupScore
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import ClassName
-from fedslide.server.aggregation import average, fit_fusion, task_score
+from fedslide.server.aggregation import average
+from fedslide.server.calibration import fit_fusion, task_score
 from fedslide.server.prototypes import TEMPLATES, prototype_buffer
 from helpers import KIDNEY, LUNG
 

@@ -159,7 +159,7 @@ def test_buffers_stay_at_their_site_and_sealed_bags_are_not_read(slides_and_spec
     teach(federation, slides, spec, ["rcc"])
     assert read and not set(read) & {slide.path for slide in slides if slide.task == "nsclc"}
     sent = [safetensors.torch.load(from_wire(r).content["record"]["bytes"].numpy().tobytes()) for r in replies]
-    assert {name.split(".")[0] for tensors in sent for name in tensors} == {"change", "scores"}
+    assert {name.split(".")[0] for tensors in sent for name in tensors} == {"change", "scores", "groups"}
     row = read_bag(Path(slides[0].path))[0].regions[0]
     assert all(form.numpy().tobytes() not in b"".join(replies) for form in (row, row.half()))
 

@@ -16,7 +16,7 @@ from fedslide.common.flower_private import from_wire
 from fedslide.common.inference import Scorer, embed
 from fedslide.common.statistics import sketch
 from fedslide.server.link import SitesLostError
-from fedslide.server.stage import References
+from fedslide.server.syllabus import References
 from fedslide.simulations.synthetic import Shape, generate_cohort
 from helpers import CPU, KIDNEY, LUNG, QUICK, listen, load_cohort, new_federation, teach
 

@@ -1,0 +1,74 @@
+"""Finding a bag's slide, and drawing what its answer rests on."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from fedslide.client.answers.geometry import Geometry, read_geometry
+from fedslide.client.answers.heatmaps import Pictures, remove_heatmap, write_heatmap
+from fedslide.client.answers.judge import Answer
+from fedslide.client.cohorts.bag_files import read_bag
+from fedslide.client.extraction.bag_folder import Source
+from fedslide.client.listing import SLIDE_SUFFIXES, files_by_id, is_bag
+from fedslide.client.slides.scan import Scan
+from fedslide.common.errors import InputError
+from fedslide.common.inference import Scorer
+from fedslide.common.progress import tracked
+from fedslide.common.relevance import relevance
+from fedslide.common.tasks.task import ClassName
+
+ANY_MPP = 0.5
+
+
+def find_slides(sources: Sequence[Source], folder: Path | None) -> dict[str, Path]:
+    """By id: the slides given, those in `folder`, or else those of a cohort whose `features` the bags are in."""
+    cohorts = {source.path.parent.parent for source in sources if source.path.parent.name == "features"}
+    folders = [folder] if folder else [cohort / "slides" for cohort in sorted(cohorts) if (cohort / "slides").is_dir()]
+    found = {slide_id: files[0] for slide_id, files in files_by_id(folders, SLIDE_SUFFIXES).items() if len(files) == 1}
+    return found | {source.slide_id: source.path for source in sources if not is_bag(source.path)}
+
+
+def explain(
+    answers: Sequence[Answer],
+    bags: Mapping[str, Path],
+    slides: Mapping[str, Path],
+    scorer: Scorer,
+    out: Path,
+    mpp: float | None,
+    wanted: bool,
+) -> tuple[list[Answer], dict[str, Pictures]]:
+    """Write a heatmap for each answered bag that has coordinates. Answers gain a note of what could not be drawn."""
+    noted, pictures = [], {}
+    for answer in tracked(answers, "Drawing heatmaps"):
+        # A file called "...h5" has the id "..".
+        folder, note = out / (answer.slide_id if answer.slide_id.strip(".") else f"_{answer.slide_id}"), ""
+        if folder.exists():
+            remove_heatmap(folder)
+        if wanted and answer.log_probabilities is not None and (geometry := read_geometry(bags[answer.slide_id])):
+            name = ClassName(answer.predicted_task or "", answer.predicted_label or "")
+            bag = read_bag(bags[answer.slide_id])[0]
+            scores = relevance(scorer, bag, answer.log_probabilities, scorer.model.classes.index(name)).numpy()
+            with ExitStack() as closing:
+                scan, geometry, note = _placed(geometry, slides.get(answer.slide_id), mpp, closing)
+                pictures[answer.slide_id] = write_heatmap(folder, geometry, scores, str(name), scan)
+        noted.append(answer.noting(note))
+    return noted, pictures
+
+
+def _placed(
+    geometry: Geometry, slide: Path | None, mpp: float | None, closing: ExitStack
+) -> tuple[Scan | None, Geometry, str]:
+    if slide is None:
+        if geometry.in_microns and mpp is None:
+            return None, geometry, "Its coordinates are in microns, so GeoJSON needs --slides or --mpp."
+        return None, geometry.in_pixels(mpp or ANY_MPP), ""
+    try:
+        scan = closing.enter_context(Scan(slide, mpp if geometry.in_microns else ANY_MPP))
+    except InputError as error:
+        return None, geometry, f"The heatmap is drawn without its slide. {error}"
+    geometry, bounds = geometry.in_pixels(scan.mpp[0]), scan.bounds
+    if (
+        geometry.corners.max(0) > (bounds.x + bounds.width + geometry.side, bounds.y + bounds.height + geometry.side)
+    ).any():
+        return None, geometry, f"Its regions do not fit on {slide.name}, so the heatmap is drawn without that slide."
+    return scan, geometry, ""

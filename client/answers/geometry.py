@@ -1,0 +1,47 @@
+"""Where a bag's regions lie on their slide, as fedslide, CLAM, TRIDENT and STAMP each record it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Geometry:
+    corners: NDArray[np.float64]  # [N, 2], x and y
+    side: float
+    in_microns: bool
+    """Otherwise in level-0 pixels."""
+
+    def in_pixels(self, mpp: float) -> "Geometry":
+        return Geometry(self.corners / mpp, self.side / mpp, False) if self.in_microns else self
+
+
+def read_geometry(bag: Path) -> Geometry | None:
+    """None unless there is a finite position for each region. The bag has been read before."""
+    if bag.suffix.lower() in (".pt", ".npy"):
+        return None
+    with h5py.File(bag, "r", locking=False) as file:
+        if not isinstance(coords := file.get("coords"), h5py.Dataset) or coords.dtype.kind not in "fiu":
+            return None
+        features = file.get("features", file.get("feats"))
+        if features.ndim != 2 or coords.shape != (len(features), 2):
+            return None
+        corners, in_microns = coords[()].astype(float), "tile_size_um" in file.attrs or file.attrs.get("unit") == "um"
+        stated = file.attrs.get("tile_size_um") if in_microns else coords.attrs.get("patch_size_level0")
+    if not np.isfinite(corners).all():
+        return None
+    side = float(stated) if isinstance(stated, np.number) and 0 < float(stated) < np.inf else _spacing(corners)
+    return Geometry(corners, side, in_microns) if side else None
+
+
+def _spacing(corners: NDArray[np.float64]) -> float | None:
+    """The commonest step along a row or a column. CLAM records no size, and starts a grid at each piece of tissue."""
+    steps = []
+    for along, across in (corners.T, corners.T[::-1]):
+        order = np.lexsort((along, across))
+        steps += np.diff(along[order])[np.diff(across[order]) == 0].tolist()
+    sizes, counts = np.unique([step for step in steps if step > 0], return_counts=True)
+    return float(sizes[counts.argmax()]) if len(sizes) else None

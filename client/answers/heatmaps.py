@@ -1,0 +1,132 @@
+"""A slide's heatmap as a picture, as crops of its top regions, and as GeoJSON for QuPath."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+
+from fedslide.client.answers.geometry import Geometry
+from fedslide.client.slides.levels import WHITE, Pixels, UnreadableError
+from fedslide.client.slides.scan import Box, Scan
+from fedslide.client.slides.thumbnail import make_thumbnail
+from fedslide.common.files import make_folder, write_file
+
+TOP_REGIONS = 4
+LONGEST_SIDE, PAGE_SIDE, CROP_SIDE, PAGE_CROP_SIDE = 1280, 560, 512, 168
+# Neither is a colour of haematoxylin or eosin, and they differ to colour-blind eyes too.
+FOR, AGAINST, NEUTRAL = np.array([255, 140, 0]), np.array([0, 110, 255]), np.array([225, 225, 225])
+MOST_OPACITY = 0.7
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Small JPEGs, for the page."""
+
+    heatmap: bytes
+    crops: list[bytes]
+    positions: list[str]
+
+
+def write_heatmap(
+    folder: Path, geometry: Geometry, relevance: NDArray[np.float32], answer: str, scan: Scan | None
+) -> Pictures:
+    """Without the slide, regions are drawn on white, and there are no crops."""
+    # A few extreme regions would otherwise leave the rest colourless.
+    strength = (relevance / (np.quantile(np.abs(relevance), 0.98) or 1)).clip(-1, 1)
+    top = np.argsort(-relevance, kind="stable")[:TOP_REGIONS].tolist()
+    picture = _draw(geometry, strength, top, scan)
+    _write_png(make_folder(folder) / "heatmap.png", picture)
+    if not geometry.in_microns:
+        write_file(folder / "regions.geojson", _geojson(geometry, relevance, strength, top, answer))
+    crops = [_crop(scan, geometry, region) for region in top] if scan else []
+    for rank, crop in enumerate(crops, 1):
+        _write_png(folder / f"top{rank}.png", crop)
+    unit = "µm" if geometry.in_microns else "px"
+    positions = ["{:.0f}, {:.0f} ".format(*geometry.corners[region]) + unit for region in top]
+    return Pictures(_jpeg(picture, PAGE_SIDE), [_jpeg(crop, PAGE_CROP_SIDE) for crop in crops], positions)
+
+
+def remove_heatmap(folder: Path) -> None:
+    """An earlier run's pictures must not pass for this answer's."""
+    for name in ("heatmap.png", "regions.geojson", *(f"top{rank + 1}.png" for rank in range(TOP_REGIONS))):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _draw(geometry: Geometry, strength: NDArray[np.floating], top: list[int], scan: Scan | None) -> Pixels:
+    low, high = geometry.corners.min(0) - geometry.side, geometry.corners.max(0) + 2 * geometry.side
+    bounds = scan.bounds if scan else Box(*low, *(high - low))
+    scale = LONGEST_SIDE / max(bounds.width, bounds.height)
+    size = max(1, round(bounds.width * scale)), max(1, round(bounds.height * scale))
+    boxes = ((geometry.corners[:, None] + [[0], [geometry.side]] - bounds[:2]) * scale).round().clip(0).astype(int)
+    # Regions may overlap, so each pixel takes the mean of those that cover it.
+    total, covers = np.zeros((2, size[1], size[0]), np.float32)
+    for ((left, upper), (right, lower)), value in zip(boxes.tolist(), strength.tolist(), strict=True):
+        window = slice(upper, max(lower, upper + 1)), slice(left, max(right, left + 1))
+        total[window] += value
+        covers[window] += 1
+    mean = (total / covers.clip(min=1))[..., None]
+    if scan:
+        ground = cv2.resize(make_thumbnail(scan).pixels, size, interpolation=cv2.INTER_AREA)
+    else:
+        ground = np.where(covers[..., None] > 0, NEUTRAL, WHITE)
+    opacity = MOST_OPACITY * np.abs(mean)
+    picture = np.ascontiguousarray(ground * (1 - opacity) + np.where(mean > 0, FOR, AGAINST) * opacity, np.uint8)
+    for rank, (corner, opposite) in enumerate(boxes[top].tolist(), 1):
+        cv2.rectangle(picture, corner, opposite, (0, 0, 0), 2)
+        for colour, thickness in (((255, 255, 255), 6), ((0, 0, 0), 2)):
+            cv2.putText(
+                picture,
+                str(rank),
+                (corner[0] + 5, corner[1] + 28),
+                cv2.FONT_HERSHEY_SIMPLEX,
+                1,
+                colour,
+                thickness,
+                cv2.LINE_AA,
+            )
+    return picture
+
+
+def _crop(scan: Scan, geometry: Geometry, region: int) -> Pixels:
+    x, y = geometry.corners[region]
+    try:
+        return scan.read(Box(x, y, geometry.side, geometry.side), CROP_SIDE, CROP_SIDE)
+    except UnreadableError:
+        return np.full((CROP_SIDE, CROP_SIDE, 3), WHITE, np.uint8)
+
+
+def _geojson(
+    geometry: Geometry, relevance: NDArray[np.float32], strength: NDArray[np.floating], top: list[int], answer: str
+) -> str:
+    """Every region is a detection, and the top ones are annotations too."""
+
+    def feature(region: int, **properties: object) -> dict[str, object]:
+        ring = geometry.corners[region] + geometry.side * np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
+        return {
+            "type": "Feature",
+            "geometry": {"type": "Polygon", "coordinates": [ring.round(1).tolist()]},
+            "properties": {**properties, "measurements": {"relevance": float(f"{relevance[region]:.4g}")}},
+        }
+
+    colours = (NEUTRAL + np.abs(strength)[:, None] * (np.where(strength[:, None] > 0, FOR, AGAINST) - NEUTRAL)).astype(
+        int
+    )
+    features = [feature(region, objectType="detection", color=colour) for region, colour in enumerate(colours.tolist())]
+    features += [
+        feature(region, objectType="annotation", name=f"Top {rank} for {answer}") for rank, region in enumerate(top, 1)
+    ]
+    return json.dumps({"type": "FeatureCollection", "features": features})
+
+
+def _write_png(path: Path, picture: Pixels) -> None:
+    write_file(path, cv2.imencode(".png", picture[..., ::-1])[1].tobytes())
+
+
+def _jpeg(picture: Pixels, side: int) -> bytes:
+    scale = side / max(picture.shape[:2])
+    size = max(1, round(picture.shape[1] * scale)), max(1, round(picture.shape[0] * scale))
+    return bytes(simplejpeg.encode_jpeg(cv2.resize(picture, size, interpolation=cv2.INTER_AREA), quality=80))

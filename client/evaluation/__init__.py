@@ -1,0 +1,1 @@
+"""A model against a hospital's own labelled slides."""

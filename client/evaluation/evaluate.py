@@ -1,0 +1,117 @@
+"""`evaluate`: how well a model does on a hospital's own labelled slides."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedslide.client.answers.files import answer_files
+from fedslide.client.answers.judge import Answer, Judge
+from fedslide.client.answers.outputs import write_answers
+from fedslide.client.cohorts.cohort import Cohort
+from fedslide.client.cohorts.labels import resolve_labels
+from fedslide.client.cohorts.slide import Slide, patients_of
+from fedslide.client.daemon.folder import SiteFolder
+from fedslide.client.evaluation.measures import Cases, measure
+from fedslide.client.evaluation.report import Evaluation, write_report
+from fedslide.client.extraction.bag_folder import Source
+from fedslide.client.models import open_model
+from fedslide.common.devices import choose_devices
+from fedslide.common.errors import InputError, refuse
+from fedslide.common.files import make_folder
+from fedslide.common.inference import Scorer
+from fedslide.common.model import Model
+from fedslide.common.tasks.task import ClassName
+
+NEVER = -1e30
+
+
+def evaluate(
+    model: str | PathLike[str],
+    data: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    site_column: str | None = None,
+    features_from: str | None = None,
+    encoder: str | None = None,
+    seed: int = 0,
+    device: str = "auto",
+) -> Evaluation:
+    """Score a model on the cohort `data`, and write a report to the folder `out`.
+
+    Slides that give no answer are left out. If `model` is a site's folder, so are the patients in its batches.
+    """
+    (release, allowed_encoder), chosen_device = open_model(Path(model)), choose_devices(device)[0]
+    if seed < 0:
+        raise InputError("--seed must be 0 or more.")
+    cohort = Cohort(Path(data))
+    slides = resolve_labels(cohort.slides(cohort.column(site_column, "site")), release.tasks)
+    seen = patients_of(SiteFolder(Path(model)).ledger.batched()) if Path(model).is_dir() else set()
+    left_out = {
+        slide.slide_id: "Its patient is in one of this site's batches." for slide in slides if slide.patient in seen
+    }
+    if len(left_out) == len(slides):
+        raise InputError(
+            f"All the patients in {data} are in this site's batches. Evaluate on patients that it never sent."
+        )
+    slides = cohort.with_files(
+        [slide for slide in slides if slide.patient not in seen], from_pixels=encoder is not None
+    )
+    folder, sources = make_folder(Path(out)), [Source(s.slide_id, Path(s.path), s.mpp) for s in slides]
+
+    answers, _ = answer_files(
+        sources, Scorer(release, chosen_device), Judge(release), features_from, encoder or allowed_encoder, device
+    )
+    unanswered = {answer.slide_id: answer.reason for answer in answers if answer.log_probabilities is None}
+    if len(unanswered) == len(answers):
+        refuse(list(unanswered.values()))
+    # A class that no site could teach has a row too, and its slides count as wrong.
+    classes = list(dict.fromkeys([*release.classes, *(slide.class_name for slide in slides)]))
+    cases = _cases(
+        [pair for pair in zip(slides, answers, strict=True) if pair[0].slide_id not in unanswered], classes, release
+    )
+    by_task, by_site = (
+        {str(name): cases.where(values == name) for name in np.unique(values) if name}
+        for values in (cases.task, cases.site)
+    )
+    evaluation = Evaluation(
+        data=cohort.folder.resolve().name,
+        release=release.release,
+        synthetic=release.synthetic,
+        overall=measure(cases, seed),
+        by_task={name: measure(own, seed) for name, own in by_task.items()},
+        by_site={name: measure(own, seed) for name, own in by_site.items()},
+        left_out=left_out | unanswered,
+        failed=sum(answer.status == "failed" for answer in answers),
+    )
+    truth = {column: [getattr(slide, column) for slide in slides] for column in ("task", "label")}
+    write_answers(folder / "predictions.csv", "slide_id", answers, release, truth)
+    groups = {
+        "all": cases,
+        **{f"task {n}": own for n, own in by_task.items()},
+        **{f"site {n}": own for n, own in by_site.items()},
+    }
+    write_report(folder, evaluation, release, groups, list(map(str, classes)))
+    return evaluation
+
+
+def _cases(pairs: Sequence[tuple[Slide, Answer]], classes: Sequence[ClassName], model: Model) -> Cases:
+    slides, answers = [slide for slide, _ in pairs], [answer for _, answer in pairs]
+    scores = torch.full((len(pairs), len(classes)), NEVER, dtype=torch.float64)
+    scores[:, : len(model.classes)] = torch.stack(
+        [a.log_probabilities for a in answers if a.log_probabilities is not None]
+    )
+    tasks = np.array([slide.task for slide in slides])
+    of_other_tasks = torch.from_numpy(tasks[:, None] != np.array([name.task for name in classes]))
+    return Cases(
+        patient=np.array([slide.patient for slide in slides]),
+        task=tasks,
+        site=np.array([slide.site or "" for slide in slides]),
+        truth=np.array([classes.index(slide.class_name) for slide in slides]),
+        answer=scores.argmax(1).numpy(),
+        sureness=scores.amax(1).exp().numpy(),
+        verdict=np.array([answer.status for answer in answers]),
+        within_task=scores.masked_fill(of_other_tasks, NEVER).log_softmax(1).numpy(),
+    )

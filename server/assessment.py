@@ -1,0 +1,65 @@
+"""Asking the sites how a candidate does, and fitting it to what they say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedslide.common import messages
+from fedslide.common.batches import BatchName
+from fedslide.common.familiarity import TaskShape
+from fedslide.common.model import Model
+from fedslide.server import calibration, screening
+from fedslide.server.link import Link
+from fedslide.server.state import UsualDistance
+from fedslide.server.syllabus import Syllabus, numbers_of, offers_of
+
+
+@dataclass(frozen=True)
+class Findings:
+    scores: list[messages.GroupScore]
+    references: dict[BatchName, Tensor]
+    """Of the stage's own batches, for a method that uses them."""
+    usual_distances: dict[BatchName, float]
+
+
+def assess(syllabus: Syllabus, candidate: Model, link: Link) -> Findings:
+    new = syllabus.stage.batches if syllabus.method.uses_statistics or syllabus.uses_class_means else ()
+    width = candidate.network.architecture.width if candidate.network else 0
+    requests = {
+        site: messages.Candidate(model=candidate, references_for=numbers_of(site, new)) for site in syllabus.stage.sites
+    }
+
+    def screen(site: str, reply: messages.Assessment) -> None:
+        screening.check_assessment(reply, offers_of(site, new), width, bool(candidate.shapes))
+
+    findings = Findings([], {}, {})
+    for site, reply in link.ask(requests, messages.Assessment, screen).items():
+        names = [BatchName(site, number) for number in requests[site].references_for]
+        findings.scores.extend(reply.scores)
+        findings.references.update(zip(names, reply.references, strict=False))
+        findings.usual_distances.update(zip(names, reply.usual_distances, strict=False))
+    return findings
+
+
+def fitted(
+    syllabus: Syllabus, candidate: Model, findings: Findings, link: Link
+) -> tuple[Model, list[messages.GroupTally]]:
+    """The candidate with its fusion and thresholds, and the histograms that those came from."""
+    fusion, calibrated = calibration.fit_fusion(findings.scores)
+    shapes = tuple(_with_usual_distance(shape, syllabus, findings.usual_distances) for shape in candidate.shapes)
+    model = candidate.replace(fusion=fusion, calibrated=calibrated, shapes=shapes)
+    requests = dict.fromkeys(syllabus.stage.sites, messages.Survey(model=model))
+    replies = link.ask(requests, messages.Tallies, lambda _, reply: screening.check_tallies(reply))
+    tallies = [group for reply in replies.values() for group in reply.groups]
+    return model.replace(thresholds=calibration.fit_thresholds(tallies, syllabus.settings)), tallies
+
+
+def _with_usual_distance(shape: TaskShape, syllabus: Syllabus, new: Mapping[BatchName, float]) -> TaskShape:
+    """Real slides lie nearer than Gaussians expect, by an amount that differs from task to task."""
+    total = patients = 0.0
+    for batch in (batch for batch in syllabus.batches if batch.offer.task == shape.task):
+        stored = syllabus.store.get(UsualDistance, str(batch.name)) if batch in syllabus.earlier else None
+        if (distance := stored.value if stored else new.get(batch.name)) is not None:
+            total, patients = total + batch.patients * distance, patients + batch.patients
+    return shape.replace(usual=shape.usual + total / max(patients, 1))

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from fedslide.common.abstention import DISTANCE_EDGES, PROBABILITY_EDGES, Thresholds
+from fedslide.common.familiarity import SHRINKAGE, TaskShape
+from fedslide.common.messages import GroupTally
+from fedslide.common.settings import Settings
+from fedslide.common.statistics import Scatter
+from fedslide.server.calibration import fit_thresholds
+
+
+def histogram(counts, edges):
+    return torch.tensor([float(counts.get(edge, 0)) for edge in edges])
+
+
+def tally(answers, right, distances):
+    histograms = (
+        histogram(answers, PROBABILITY_EDGES),
+        histogram(right, PROBABILITY_EDGES),
+        histogram(distances, DISTANCE_EDGES),
+    )
+    return GroupTally(
+        task=None,
+        patients=sum(answers.values()),
+        **dict(zip(("answers", "right_answers", "distances"), histograms, strict=True)),
+    )
+
+
+def test_thresholds_by_hand():
+    # From 0.7 up, 76 of 80 are right. Of 100 patients and a new one, three may be called unfamiliar.
+    sites = [tally({0.9: 60, 0.6: 20}, {0.9: 60, 0.6: 10}, {0: 78, 1: 2}), tally({0.7: 20}, {0.7: 16}, {0: 19, 0.5: 1})]
+    assert fit_thresholds(sites, Settings()) == Thresholds(
+        least_probability=0.62, greatest_distance=0.55, stated_accuracy=0.95
+    )
+    assert fit_thresholds(sites, Settings(stated_accuracy=0.99)).least_probability == 0.72
+
+
+def test_thresholds_stay_safe_with_little_to_go_on():
+    assert fit_thresholds([tally({0.9: 9}, {0.9: 9}, {0: 9})], Settings()) == Thresholds()
+    perfect = fit_thresholds([tally({0.9: 12}, {0.9: 12}, {0: 12})], Settings())
+    assert (perfect.least_probability, perfect.greatest_distance) == (0.5, Thresholds().greatest_distance)
+    assert fit_thresholds([tally({0.98: 50}, {0.98: 30}, {0: 50})], Settings()).verdict(1.0, 0) == "uncertain"
+
+
+def test_a_shapes_distance_is_mahalanobis_and_about_zero_for_a_usual_slide():
+    generator = torch.Generator().manual_seed(0)
+    scatter = Scatter(directions=9 * torch.randn(5, 40, generator=generator), remainder=30, count=100)
+    covariance = (scatter.directions.T @ scatter.directions + 30 * torch.eye(40)) / 100
+    shape, slides = TaskShape.of("t", torch.zeros(1, 40), scatter), scatter.draw(2000, generator)
+    inverse = torch.linalg.inv(covariance + SHRINKAGE * covariance.diag().mean() * torch.eye(40))
+    assert (shape.distance(slides) - (slides @ inverse * slides).sum(1).log()).std() < 1e-3
+    assert float(shape.distance(slides).exp().mean()) == pytest.approx(1, abs=0.03)
