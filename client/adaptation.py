@@ -96,8 +96,9 @@ def _with_classes(model: Model, wanted: Sequence[ClassName]) -> Model:
     head, network = model.closed_form, model.network
     if head:
         moments = head.moments
+        noise = None if moments.noise is None else extended(moments.noise)
         head = head.replace(
-            moments=moments.replace(means=extended(moments.means), allowances=extended(moments.allowances))
+            moments=moments.replace(means=extended(moments.means), allowances=extended(moments.allowances), noise=noise)
         )
     if network:
         network = network.replace(
@@ -122,7 +123,14 @@ def _moved_means(head: ClosedFormHead, labels: Tensor, learned: Tensor, sketches
     scatter = Scatter.total([moments.scatter, Scatter(directions=directions, remainder=0, count=len(residuals))])
     # Unlike the classes with slides here, the others have never seen this hospital.
     allowances = torch.full_like(moments.allowances, UNSEEN_ALLOWANCE).index_fill(0, labels, 0)
-    return ClosedFormHead.solve(head.matrix, moments.replace(means=means, scatter=scatter, allowances=allowances))
+    noise = (
+        None
+        if moments.noise is None
+        else moments.noise.index_copy(0, labels, moments.noise[labels] * (1 - trust[:, 0]) ** 2)
+    )
+    return ClosedFormHead.solve(
+        head.matrix, moments.replace(means=means, scatter=scatter, allowances=allowances, noise=noise)
+    )
 
 
 def _refitted_head(network: Network, labels: Tensor, embeddings: Sequence[Tensor]) -> Network:

@@ -60,6 +60,7 @@ class Ledger:
         """Move into batches all the waiting slides that the policy lets go."""
         with self.store.transaction():
             self.hear(catalogue)
+            self.profile = self.store.require(Profile)  # The operator may have changed the policy.
             # Another site may have fixed the feature spec first. No stage has then seen this one's batches.
             for batch in self.open_batches():
                 if self._misfit(batch.spec):
@@ -107,6 +108,7 @@ class Ledger:
                 spec=pool.spec,
                 training=tuple(slide for slide in ready if not self.is_validation(slide)),
                 validation=tuple(slide for slide in ready if self.is_validation(slide)),
+                policy=self.profile.policy,
             )
             self.store.put(batch, batch.number)
         gone = {(slide.slide_id, slide.patient) for slide in (*ready, *repeated)}

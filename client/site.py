@@ -29,9 +29,10 @@ from fedslide.common.store import Store
 
 class Site:
     def __init__(
-        self, store: Store, methods: Methods, cache: Cache, device: torch.device, folder: Path = Path()
+        self, store: Store, methods: Methods, cache: Cache, device: torch.device, secret: str, folder: Path = Path()
     ) -> None:
-        """Bags' paths may be relative to `folder`."""
+        """Bags' paths may be relative to `folder`. The noise that protects patients is drawn from `secret`."""
+        self._secret = secret
         self._folder = folder
         self.store, self.methods, self.cache, self.device = store, methods, cache, device
         self.ledger = Ledger(store)
@@ -55,7 +56,7 @@ class Site:
         batches = self.ledger.open_batches()
         announcement = messages.Announcement(
             release=self.store.last(Model),
-            offers=tuple(batch.offer(self.ledger.profile.policy) for batch in batches),
+            offers=tuple(batch.offer() for batch in batches),
             unknown_tasks=self.ledger.unknown_tasks(),
         )
         return Outgoing(announcement, _cells(batches))
@@ -63,7 +64,10 @@ class Site:
     def describe(self, request: messages.Describe) -> Outgoing:
         batches = [self.ledger.open_batch(number) for number in request.batches]
         matrix = request.sketch_matrix.to(self.device)
-        statistics = tuple(describe(batch, self._bag, matrix) for batch in batches)
+        statistics = tuple(
+            describe(batch, self._bag, matrix, batch.policy or self.ledger.profile.policy, self._secret)
+            for batch in batches
+        )
         return Outgoing(messages.Description(statistics=statistics), _cells(batches))
 
     def prepare(self, brief: messages.Brief) -> Outgoing:

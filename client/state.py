@@ -1,7 +1,5 @@
 """A site's plain records. They hold no tensors, so that reading them is quick."""
 
-from pydantic import Field
-
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
 from fedslide.common.batches import Offer, Policy
 from fedslide.common.feature_spec import FeatureSpec
@@ -15,14 +13,9 @@ def is_validation(patient: str, seed: int) -> bool:
     return derive_seed(seed, "validation", patient) % VALIDATION_ONE_IN == 0
 
 
-class Profile(Record):
+class Profile(Policy):
     name: str
     seed: int = 0
-    min_patients: int = Field(default=5, ge=1)
-
-    @property
-    def policy(self) -> Policy:
-        return Policy(min_patients=self.min_patients)
 
 
 class Pool(Record):
@@ -47,10 +40,12 @@ class Batch(Record):
     spec: FeatureSpec
     training: tuple[Slide, ...]
     validation: tuple[Slide, ...]
+    policy: Policy | None = None
+    """As it stood when the batch was formed. None for a batch from before that was recorded."""
 
-    def offer(self, policy: Policy | None = None) -> Offer:
+    def offer(self) -> Offer:
         patients = {label: len(patients_of(slides)) for label, slides in grouped(self.training, "label").items()}
-        return Offer(number=self.number, task=self.task, patients=patients, spec=self.spec, policy=policy)
+        return Offer(number=self.number, task=self.task, patients=patients, spec=self.spec, policy=self.policy)
 
 
 class Seal(Record):

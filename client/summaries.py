@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
 from fedslide.client.state import Batch
 from fedslide.common.bags import Bag
+from fedslide.common.batches import Policy
 from fedslide.common.classifier import Classifier
 from fedslide.common.familiarity import TaskShape
 from fedslide.common.inference import embed
+from fedslide.common.seeds import derive_seed
 from fedslide.common.statistics import BatchStatistics, Scatter, sketch, square_root
-
-PATIENTS_PER_DIRECTION = 5
-PATIENTS_FOR_ANY_DIRECTION = 20
 
 Loader = Callable[[str], Bag]
 
@@ -36,7 +36,7 @@ def _bags(slides: Sequence[Slide], load: Loader) -> Iterator[Bag]:
     return (load(slide.path) for slide in slides)
 
 
-def describe(batch: Batch, load: Loader, matrix: Tensor) -> BatchStatistics:
+def describe(batch: Batch, load: Loader, matrix: Tensor, policy: Policy, secret: str) -> BatchStatistics:
     classes = grouped(batch.training, "label")
     width = len(matrix)
     region_sum = torch.zeros(width, width, dtype=torch.float64)
@@ -60,22 +60,33 @@ def describe(batch: Batch, load: Loader, matrix: Tensor) -> BatchStatistics:
     counts = tuple(len(patients) for patients in means)
     # A patient with two labels is still one patient.
     distinct = len(patients_of(batch.training))
-    rank = distinct // PATIENTS_PER_DIRECTION if distinct >= PATIENTS_FOR_ANY_DIRECTION else 0
 
-    def within_class(classes: list[Tensor]) -> Scatter:
-        return Scatter.cut(torch.cat([patients - patients.mean(0) for patients in classes]), rank, sum(counts))
+    def summed(descriptors: list[Tensor]) -> tuple[Tensor, Scatter]:
+        residuals = torch.cat([patients - patients.mean(0) for patients in descriptors])
+        scatter = Scatter.cut(residuals, policy.directions(distinct), sum(counts))
+        noise = torch.stack([_noise(secret, slides, residuals.shape[1]) for slides in classes.values()])
+        spread = policy.mean_noise * (scatter.mean_variance / torch.tensor(counts)).sqrt()
+        return torch.stack([patients.mean(0) for patients in descriptors]) + spread[:, None] * noise, scatter
 
+    (sketch_means, sketch_scatter), (mean_rows, slide_scatter) = summed(sketches), summed(means)
     return BatchStatistics(
         task=batch.task,
         labels=tuple(classes),
         patients=counts,
-        sketch_means=torch.stack([patients.mean(0) for patients in sketches]),
-        sketch_scatter=within_class(sketches),
-        slide_means=torch.stack([patients.mean(0) for patients in means]),
-        slide_scatter=within_class(means),
-        region_scatter=Scatter.cut(square_root(region_sum), rank, sum(counts)),
+        sketch_means=sketch_means,
+        sketch_scatter=sketch_scatter,
+        slide_means=mean_rows,
+        slide_scatter=slide_scatter,
+        region_scatter=Scatter.cut(square_root(region_sum), policy.directions(distinct, of_regions=True), sum(counts)),
         patch_variance=patch_sum / sum(counts) if batch.spec.patches else None,
+        mean_noise=policy.mean_noise,
     )
+
+
+def _noise(secret: str, slides: Sequence[Slide], width: int) -> Tensor:
+    """The same patients always get the same noise, so that asking again cannot average it away."""
+    rng = np.random.default_rng([derive_seed(secret, part, width, *sorted(patients_of(slides))) for part in range(4)])
+    return torch.from_numpy(rng.standard_normal(width, np.float32))
 
 
 def class_references(batch: Batch, load: Loader, network: Classifier) -> Tensor:

@@ -1,14 +1,11 @@
 """The closed-form head: a linear discriminant on the sketch, solved from sums of cohort statistics."""
 
-from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from fedslide.common.settings import Settings
-from fedslide.common.statistics import BatchStatistics, Scatter
-from fedslide.common.tasks.task import ClassName
+from fedslide.common.statistics import Scatter
 from fedslide.common.tensor_records import TensorRecord
 
 # Every site is sent each model. With all of the scatter, a model would grow with the number of sites.
@@ -20,6 +17,7 @@ class Moments(TensorRecord):
     scatter: Scatter  # of patients about their class, within and between sites
     shrinkage: float
     allowances: Tensor  # [classes], as shares of the squared distance to the nearest other class
+    noise: Tensor | None = None  # [classes], the variance of the noise on each entry of a class's mean
 
 
 class ClosedFormHead(TensorRecord):
@@ -37,10 +35,18 @@ class ClosedFormHead(TensorRecord):
         """
         means = moments.means.double()
         centre = means.mean(0)
-        weight = _divide(means - centre, moments.scatter, moments.shrinkage)
+        precision = Precision(moments.scatter, moments.shrinkage)
+        weight = precision(means - centre)
         products = weight @ (means - centre).T
-        lengths = products.diag()
-        apart = (lengths[:, None] + lengths - 2 * products).fill_diagonal_(torch.inf).amin(1).nan_to_num(posinf=0)
+        # Noise on a mean puts it further from every slide, by a known amount.
+        lengths = products.diag() - (0 if moments.noise is None else moments.noise * precision.trace())
+        apart = (
+            (lengths[:, None] + lengths - 2 * products)
+            .fill_diagonal_(torch.inf)
+            .amin(1)
+            .nan_to_num(posinf=0)
+            .clamp_min(0)
+        )
         bias = moments.allowances * apart - lengths / 2 - weight @ centre
         kept = moments.replace(scatter=moments.scatter.within(DIRECTIONS_KEPT))
         return cls(matrix=matrix, moments=kept, weight=weight.float(), bias=bias.float())
@@ -50,33 +56,19 @@ class ClosedFormHead(TensorRecord):
         return torch.addmm(self.bias, sketches, self.weight.T)
 
 
-def sum_moments(
-    sites: Sequence[str], batches: Sequence[BatchStatistics], classes: Sequence[ClassName], settings: Settings
-) -> Moments:
-    """`sites` has each batch's. Everything is a sum over batches, so their order changes nothing but rounding."""
-    labels = torch.tensor([classes.index(ClassName(b.task, label)) for b in batches for label in b.labels])
-    owners = torch.tensor([sites.index(site) for site, batch in zip(sites, batches, strict=True) for _ in batch.labels])
-    counts = torch.tensor([count for batch in batches for count in batch.patients], dtype=torch.float64)
-    batch_means = torch.cat([batch.sketch_means for batch in batches]).double()
-    shares = (torch.arange(len(classes))[:, None] == labels) * counts
-    shares /= shares.sum(1, keepdim=True)
-    means = shares @ batch_means
-    between = ((settings.site_scatter_weight * counts).sqrt()[:, None] * (batch_means - means[labels])).float()
-    parts = [*(batch.sketch_scatter for batch in batches), Scatter(directions=between, remainder=0, count=0)]
-    same_site_chance = shares.new_zeros(len(classes), len(sites)).index_add_(1, owners, shares).square().sum(1)
-    return Moments(
-        means=means.float(),
-        scatter=Scatter.total(parts),
-        shrinkage=settings.shrinkage,
-        allowances=(settings.new_site_allowance * same_site_chance).float(),
-    )
+class Precision:
+    """The inverse of a shrunken covariance, by the Woodbury identity."""
 
+    def __init__(self, scatter: Scatter, shrinkage: float) -> None:
+        self._directions, self._count = scatter.directions.double(), scatter.count
+        self._ridge = max(scatter.remainder + shrinkage * scatter.mean_variance * scatter.count, 1e-6)
+        inner = self._directions @ self._directions.T
+        self._factor = torch.linalg.cholesky(inner + self._ridge * torch.eye(len(inner), dtype=torch.float64))
 
-def _divide(rows: Tensor, scatter: Scatter, shrinkage: float) -> Tensor:
-    """`rows` times the inverse of the shrunken covariance, by the Woodbury identity."""
-    directions = scatter.directions.double()
-    mean_variance = float(directions.square().sum()) / directions.shape[1] + scatter.remainder
-    ridge = max(scatter.remainder + shrinkage * mean_variance, 1e-6)
-    inner = directions @ directions.T + ridge * torch.eye(len(directions), dtype=torch.float64)
-    explained = torch.cholesky_solve(directions @ rows.T, torch.linalg.cholesky(inner)).T @ directions
-    return (rows - explained) * (scatter.count / ridge)
+    def __call__(self, rows: Tensor) -> Tensor:
+        explained = torch.cholesky_solve(self._directions @ rows.T, self._factor).T @ self._directions
+        return (rows - explained) * (self._count / self._ridge)
+
+    def trace(self) -> float:
+        rank, width = self._directions.shape
+        return self._count * ((width - rank) / self._ridge + float(torch.cholesky_inverse(self._factor).trace()))

@@ -26,8 +26,8 @@ class TaskShape(TensorRecord):
     @classmethod
     def of(cls, task: str, means: Tensor, scatter: Scatter) -> Self:
         """`usual` is what the Gaussians expect, until sites have said what their patients give."""
-        cut = Scatter.cut(scatter.directions, MOST_DIRECTIONS, scatter.count)
-        lengths, remainder, width = cut.directions.square().sum(1), cut.remainder + scatter.remainder, means.shape[1]
+        cut = scatter.leading(MOST_DIRECTIONS)
+        lengths, remainder, width = cut.directions.square().sum(1), cut.remainder, means.shape[1]
         ridge = max(remainder + SHRINKAGE * (float(lengths.sum()) / width + remainder), 1e-9)
         expected = float(((lengths + remainder) * ridge / (lengths + ridge)).sum()) + (width - len(lengths)) * remainder
         directions = cut.directions / (lengths[:, None] + ridge).sqrt()

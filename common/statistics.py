@@ -25,17 +25,17 @@ def sketch_matrix(width: int, seed: int) -> Tensor:
 
 
 def sketch(regions: Tensor, matrix: Tensor) -> Tensor:
-    """A bag's fixed descriptor: the fifth root of the mean, over `regions [N, D]`, of squared random ReLU features.
+    """A bag's descriptor: the fifth root of the mean, over `regions [..., N, D]`, of squared random ReLU features.
 
     Squaring lets a minority of regions count, and the root evens out the variance from class to class.
     """
-    total = torch.stack([features.sum(0) for features in random_features(regions, matrix)]).sum(0)
-    return (total / len(regions)).pow_(SKETCH_POWER)
+    total = torch.stack([features.sum(-2) for features in random_features(regions, matrix)]).sum(0)
+    return (total / regions.shape[-2]).pow_(SKETCH_POWER)
 
 
 def random_features(regions: Tensor, matrix: Tensor) -> Iterator[Tensor]:
     """`[rows, 4096]`, a piece of the bag at a time."""
-    return ((rows @ matrix).relu_().square_() for rows in regions.split(ROWS_AT_ONCE))
+    return ((rows @ matrix).relu_().square_() for rows in regions.split(ROWS_AT_ONCE, -2))
 
 
 class Scatter(TensorRecord):
@@ -69,11 +69,18 @@ class Scatter(TensorRecord):
         remainder, count = sum(part.remainder for part in parts), sum(part.count for part in parts)
         return cls(directions=directions, remainder=remainder, count=count)
 
-    def within(self, rank: int) -> "Scatter":
-        if len(self.directions) <= rank:
-            return self
+    @property
+    def mean_variance(self) -> float:
+        """Of one patient, along an average direction."""
+        return (float(self.directions.double().square().sum()) / self.directions.shape[1] + self.remainder) / self.count
+
+    def leading(self, rank: int) -> "Scatter":
+        """With orthogonal directions, which do not depend on the order that it was summed in."""
         cut = Scatter.cut(self.directions, rank, self.count)
         return cut.replace(remainder=cut.remainder + self.remainder)
+
+    def within(self, rank: int) -> "Scatter":
+        return self if len(self.directions) <= rank else self.leading(rank)
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """`[count, D]` from the zero-mean Gaussian that has this scatter."""
@@ -101,3 +108,5 @@ class BatchStatistics(TensorRecord):
     slide_scatter: Scatter  # of patients about their class
     region_scatter: Scatter  # of regions about their slide
     patch_variance: Tensor | None  # [D], of patches about their region
+    mean_noise: float = 0
+    """Both kinds of means have Gaussian noise of this many times `sqrt(scatter.mean_variance / patients)`."""

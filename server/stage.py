@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fedslide.common import messages
 from fedslide.common.classifier import Architecture, Kind
-from fedslide.common.closed_form import ClosedFormHead, sum_moments
+from fedslide.common.closed_form import ClosedFormHead
 from fedslide.common.model import Model, Network
 from fedslide.common.networks import build_network
 from fedslide.common.projector import nearest_mean_head
@@ -14,6 +14,7 @@ from fedslide.server import aggregation, calibration, screening
 from fedslide.server.assessment import assess, fitted
 from fedslide.server.class_means import drawn_references, with_class_means
 from fedslide.server.link import Link
+from fedslide.server.moments import sum_moments
 from fedslide.server.rounds import train, trainers_of
 from fedslide.server.state import ReleaseNote, UsualDistance
 from fedslide.server.syllabus import References, Syllabus, numbers_of, offers_of
@@ -68,10 +69,8 @@ class StageRun:
 
     def _closed_form(self, statistics: list[BatchStatistics]) -> ClosedFormHead:
         syllabus = self.syllabus
-        moments = sum_moments(
-            [batch.site for batch in syllabus.batches], statistics, syllabus.classes, syllabus.settings
-        )
-        return ClosedFormHead.solve(syllabus.matrix(), moments)
+        sites, matrix = [batch.site for batch in syllabus.batches], syllabus.matrix()
+        return ClosedFormHead.solve(matrix, sum_moments(sites, statistics, syllabus.classes, matrix, syllabus.settings))
 
     def _network(self, kind: Kind, statistics: list[BatchStatistics]) -> Network:
         syllabus = self.syllabus

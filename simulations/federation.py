@@ -11,7 +11,9 @@ from fedslide.client.cohorts.slide import Slide, grouped
 from fedslide.client.ledger import Ledger
 from fedslide.client.site import Site
 from fedslide.client.state import Profile
+from fedslide.common.batches import Policy
 from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.flower_private import from_wire
 from fedslide.common.methods.protocol import Method
 from fedslide.common.model import Model
 from fedslide.common.store import Store
@@ -28,7 +30,7 @@ class LocalFederation:
         federation: Federation,
         method: Method,
         tasks: Sequence[Task],
-        min_patients: int,
+        policy: Policy,
         device: torch.device,
         cache: Cache,
     ) -> None:
@@ -38,10 +40,12 @@ class LocalFederation:
         for task in tasks:
             self.store.put(task, task.name)
         self.ledgers: dict[str, Ledger] = {}
+        self.secrets: dict[str, str] = {}
+        """Sites' secrets. Those left out follow from the seed, so that a simulation repeats."""
         self._roster: dict[str, Connection] = {}
         self._apps: dict[int, ClientApp] = {}
         self.grid = LocalGrid(self._apps)
-        self._profile = Profile(name="", seed=federation.seed, min_patients=min_patients)
+        self._profile = Profile(name="", seed=federation.seed, **dict(policy))
         self._device, self.cache = device, cache
 
     def add(self, slides: Sequence[Slide], spec: FeatureSpec) -> None:
@@ -55,11 +59,26 @@ class LocalFederation:
     def _join(self, name: str) -> None:
         store = Store()
         store.put(self._profile.replace(name=name))
-        site = Site(store, self._methods, self.cache, self._device)
+        site = Site(
+            store, self._methods, self.cache, self._device, self.secrets.get(name, f"{self._profile.seed} {name}")
+        )
         node_id = COORDINATOR_NODE + len(self._apps) + 1
         self._apps[node_id] = build_client_app(site)
         self.ledgers[name] = site.ledger
         self._roster[name] = Connection(node_id, "the start")
+
+    def overhear(self, listener: Callable[[str, bytes, bytes], None]) -> None:
+        """Tell `listener` of each site, request and reply."""
+        deliver = self.grid.deliver
+
+        def overheard(request: bytes) -> bytes:
+            reply, node = deliver(request), from_wire(request).metadata.dst_node_id
+            listener(
+                next(site for site, connection in self._roster.items() if connection.node_id == node), request, reply
+            )
+            return reply
+
+        vars(self.grid)["deliver"] = overheard
 
     def settle(self, on_round: Callable[[int], None] = lambda _: None, away: Collection[str] = ()) -> Model | None:
         """Run until no batch waits, and give the newest release."""

@@ -84,12 +84,11 @@ class SavedRuns:
                 for s in slides
             ]
 
-        records = (trial.federation, trial.spec, *trial.tasks)
+        records = (trial.federation, trial.policy, trial.spec, *trial.tasks)
         return digest_of(
             [
                 self._setting,
                 trial.variant.source.hex(),
-                trial.min_patients,
                 [record.model_dump_json() for record in records],
                 [(rows(moment.slides), moment.away) for moment in trial.moments],
                 rows(trial.test),

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from fedslide.client.cohorts.labels import infer_tasks, resolve_labels
 from fedslide.client.cohorts.slide import Slide
+from fedslide.common.batches import Policy
 from fedslide.common.errors import InputError, refuse, suggest
 from fedslide.common.progress import say
 from fedslide.common.records import Record
@@ -53,10 +54,11 @@ class SyntheticPlan(Record):
     """The tasks that each site holds."""
 
 
-class ScenarioFile(Record):
+class ScenarioFile(Policy):
+    """The policy's keys hold for every site."""
+
     tasks: tuple[str, ...] = ()
     data: Path | None = None
-    min_patients: PositiveInt = 5
     encoder: str | None = None
     tiling: str = "regions"
     synthetic: SyntheticPlan = SyntheticPlan()

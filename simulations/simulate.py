@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from fedslide.client.cohorts.slide import patients_of
+from fedslide.common.batches import Policy
 from fedslide.common.devices import all_devices
 from fedslide.common.errors import InputError, look_up
 from fedslide.common.files import write_file, write_table
@@ -84,7 +85,7 @@ def simulate(
             for variant, own in chosen.items()
             if variant.name not in not_run
         }
-        trials = _trials(study, federations, tuning, seed, plan.file.min_patients)
+        trials = _trials(study, federations, tuning, seed, plan.file.policy)
         bags, code = bag_digests(study.slides), code_digest()
         outcomes = _run(trials, SavedRuns(out, bags, [code, devices[0].type]), devices, jobs)
 
@@ -114,6 +115,7 @@ def simulate(
             "device": torch.cuda.get_device_name(devices[0])
             if devices[0].type == "cuda"
             else f"cpu, {platform.machine()}",
+            "policy": str(plan.file.policy),
             "python": platform.python_version(),
             **{package: version(package) for package in ("fedslide", "torch", "flwr", "numpy")},
             "text encoder": Path(study.text_encoder).name,
@@ -152,7 +154,7 @@ def _with_settings(
 
 
 def _trials(
-    study: Study, federations: Mapping[Variant, Federation], tuning: bool, seed: int, min_patients: int
+    study: Study, federations: Mapping[Variant, Federation], tuning: bool, seed: int, policy: Policy
 ) -> list[Trial]:
     in_turn = Timeline({(ONE_SITE, task.name): step for step, task in enumerate(study.tasks)})
     trials = []
@@ -164,7 +166,7 @@ def _trials(
                 moments = [Moment(at_one_site([slide for moment in moments for slide in moment.slides]))]
             elif POOLED in variant.switches:
                 moments, scored = in_turn.moments(at_one_site(training)), at_one_site(test)
-            trials.append(Trial(variant, federation, fold, study.tasks, study.spec, moments, scored, min_patients))
+            trials.append(Trial(variant, federation, fold, study.tasks, study.spec, moments, scored, policy))
     return trials
 
 

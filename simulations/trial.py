@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide
+from fedslide.common.batches import Policy
 from fedslide.common.errors import InputError
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.inference import embed
@@ -26,6 +27,8 @@ from fedslide.simulations.timeline import Moment
 from fedslide.simulations.variants import Variant
 
 EVERYONE = ""
+NOTHING_LEAVES = Policy(min_patients=1, patients_per_direction=1, mean_noise=0)
+"""For learning inside one site."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Trial:
     spec: FeatureSpec
     moments: list[Moment]
     test: list[Slide]
-    min_patients: int
+    policy: Policy
 
 
 class Outcome(TensorRecord):
@@ -86,8 +89,8 @@ def run_trial(
     models = {name: party.model for name, party in parties.items() if party.model}
     if not models:
         raise InputError(
-            f"In fold {trial.fold} no site has {trial.min_patients} training patients of any class, so nothing may "
-            "leave a site. Add patients, use --pooled, or lower min_patients in a scenario file."
+            f"In fold {trial.fold} no site has {trial.policy.min_patients} training patients of any class, so "
+            "nothing may leave a site. Add patients, use --pooled, or lower min_patients in a scenario file."
         )
 
     shared, untrained, embeddings = models.get(EVERYONE), None, None
@@ -136,10 +139,10 @@ def _parties(trial: Trial, device: torch.device, cache: Cache) -> dict[str, Part
     rows: dict[str, list[int]] = {}
     for row, slide in enumerate(trial.test):
         rows.setdefault(str(slide.site) if method.stays_alone else EVERYONE, []).append(row)
-    least = 1 if method.stays_alone else trial.min_patients  # Nothing leaves a site that is alone.
+    policy = NOTHING_LEAVES if method.stays_alone else trial.policy
     return {
         name: Party(
-            LocalFederation(trial.federation, method, trial.tasks, least, device, cache),
+            LocalFederation(trial.federation, method, trial.tasks, policy, device, cache),
             own,
             Examiner([trial.test[row] for row in own], trial.tasks, trial.federation.seed, cache, device),
         )

@@ -10,6 +10,7 @@ import torch
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.cohort import Cohort, check_bags
 from fedslide.client.cohorts.slide import Slide
+from fedslide.common.batches import Policy
 from fedslide.common.tasks.task import built_in_tasks
 from fedslide.server.state import Federation
 from fedslide.simulations.baselines.table import ALL_METHODS
@@ -46,7 +47,7 @@ def load_cohort(folder):
 def new_federation(method="fedslide", tasks=(LUNG, KIDNEY), seed=0, device=CPU, **changes):
     settings = ALL_METHODS[method].defaults.changed(changes, "test")
     return LocalFederation(
-        Federation(method=method, settings=settings, seed=seed), ALL_METHODS[method], tasks, 5, device, Cache()
+        Federation(method=method, settings=settings, seed=seed), ALL_METHODS[method], tasks, Policy(), device, Cache()
     )
 
 
@@ -59,14 +60,8 @@ def teach(federation, slides, spec, order=("nsclc", "rcc")):
 
 def listen(federation):
     """Collect the bytes of every request and reply."""
-    requests, replies, deliver = [], [], federation.grid.deliver
-
-    def record(request):
-        requests.append(request)
-        replies.append(deliver(request))
-        return replies[-1]
-
-    federation.grid.deliver = record
+    requests, replies = [], []
+    federation.overhear(lambda _, request, reply: (requests.append(request), replies.append(reply)))
     return requests, replies
 
 

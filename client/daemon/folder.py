@@ -1,10 +1,13 @@
 """A site's folder: making it, and finding things in it."""
 
+import hashlib
 import ssl
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedslide.client.ledger import Ledger
 from fedslide.client.state import Profile
+from fedslide.common.batches import Policy
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import LOCAL, find_encoder
 from fedslide.common.errors import InputError
@@ -43,6 +46,17 @@ class SiteFolder:
         return self.store.require(Consent).encoder
 
     @property
+    def secret(self) -> str:
+        """For the noise that protects patients. The key never leaves the site, and neither does this."""
+        return hashlib.sha256(b"noise" + (self.path / KEY).read_bytes()).hexdigest()
+
+    def change_policy(self, changes: Mapping[str, object]) -> Policy:
+        """It holds for the batches formed from now on."""
+        profile = Profile.from_user({**dict(self.ledger.profile), **changes}, "The policy")
+        self.store.put(profile)
+        return profile.policy
+
+    @property
     def expected(self) -> Origin:
         """What this site's features must match."""
         return self.ledger.catalogue().spec or self.invitation.features
@@ -52,7 +66,7 @@ class SiteFolder:
 
 
 def create(
-    folder: Path, invitation_file: Path, name: str, min_patients: int = 5, encoder: str | None = None
+    folder: Path, invitation_file: Path, name: str, policy: Mapping[str, object] = {}, encoder: str | None = None
 ) -> JoinRequest:
     invitation = Invitation.from_toml(invitation_file)
     try:
@@ -62,9 +76,7 @@ def create(
     key = new_key()
     values = {"name": name, "federation": fingerprint(invitation.authority), "public_key": public_key_of(key)}
     request = JoinRequest.from_user(values, "--name")
-    profile = Profile.from_user(
-        {"name": request.name, "seed": invitation.seed, "min_patients": min_patients}, "--min-patients"
-    )
+    profile = Profile.from_user({"name": request.name, "seed": invitation.seed, **policy}, "The policy")
     if encoder is not None:
         found = find_encoder(encoder)
         if found.name != invitation.features.encoder:

@@ -29,7 +29,9 @@ def main(folder: Path, port: int, secret_file: Path, device: str) -> None:
         when = time.strftime("%Y-%m-%d %H:%M:%S")
         site.store.put(Trouble(text=f"At {when} a request failed: {error!r}"), "request")
 
-    app = build_client_app(Site(site.store, METHODS, Cache(), choose_devices(device)[0], site.path), note_trouble)
+    app = build_client_app(
+        Site(site.store, METHODS, Cache(), choose_devices(device)[0], site.secret, site.path), note_trouble
+    )
 
     def answer(message: Message, context: Context) -> Message:
         try:

@@ -11,6 +11,17 @@ from fedslide.cli.output import print_section, print_table
 app = typer.Typer(help="Take part in a federation.", no_args_is_help=True, rich_markup_mode=None)
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The site's folder.")]
 
+PerDirection = Annotated[
+    int | None, typer.Option(metavar="N", help="Patients for each direction of scatter that leaves. At first 20.")
+]
+MeanNoise = Annotated[
+    float | None, typer.Option(metavar="X", help="Noise on class means, in standard errors. At first 0.5.")
+]
+
+
+def _given(**values: object) -> dict[str, object]:
+    return {name: value for name, value in values.items() if value is not None}
+
 
 @app.command()
 def init(
@@ -18,17 +29,29 @@ def init(
     invitation: Annotated[Path, typer.Option(metavar="FILE", help="The coordinator's invitation.toml.")],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="What the federation will call this site.")],
     min_patients: Annotated[int, typer.Option(metavar="N", help="The fewest patients in any sum that leaves.")] = 5,
+    patients_per_direction: PerDirection = None,
+    mean_noise: MeanNoise = None,
     encoder: AllowedEncoder = None,
 ) -> None:
     """Make a site's folder, its key and its request to join."""
     from fedslide.client.daemon.folder import REQUEST, create
     from fedslide.common.joining import fingerprint
 
-    request = create(folder, invitation, name, min_patients, encoder)
+    policy = _given(min_patients=min_patients, patients_per_direction=patients_per_direction, mean_noise=mean_noise)
+    request = create(folder, invitation, name, policy, encoder)
     print(f"The invitation's fingerprint is {request.federation}.")
     print(
         f"Send {folder / REQUEST} to the consortium lead. This site's fingerprint is {fingerprint(request.public_key)}."
     )
+
+
+@app.command()
+def policy(folder: Folder, patients_per_direction: PerDirection = None, mean_noise: MeanNoise = None) -> None:
+    """Show how much this site gives away, or change it for the batches to come."""
+    from fedslide.client.daemon.folder import SiteFolder
+
+    changes = _given(patients_per_direction=patients_per_direction, mean_noise=mean_noise)
+    print(f"The policy: {SiteFolder(folder).change_policy(changes)}.")
 
 
 @app.command()

@@ -11,7 +11,7 @@ from fedslide.simulations.baselines.slide_buffer import SlideRehearsal, recall
 
 class ERACE(SlideRehearsal):
     defaults = Settings(rounds=10, replays_per_step=8, learning_rate=5e-4, replay_weight=0.3)
-    when_pooled = {"learning_rate": 1e-3, "replay_weight": 1}
+    when_pooled = {"learning_rate": 1e-3, "replay_weight": 0.4, "replays_per_step": 16, "rounds": 4}
     # Only the buffer sets new classes against old ones, so it must hold both.
     keeps_first = True
 

@@ -18,6 +18,7 @@ import torch
 from fedslide.client.adaptation import adapted
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide
+from fedslide.common.batches import Policy
 from fedslide.common.inference import Scorer
 from fedslide.common.methods.table import METHODS
 from fedslide.common.metrics import balanced_accuracy
@@ -52,7 +53,8 @@ def cases(cohort: Path, tuning: bool) -> Iterator[Case]:
             training, test = split(study.slides, fold, tuning, 0)
             moments = ([Moment([slide for slide in training if slide.site != out])] for out in (None, *sites))
             trials = [
-                Trial(Variant("fedslide"), federation, fold, study.tasks, study.spec, m, test, 5) for m in moments
+                Trial(Variant("fedslide"), federation, fold, study.tasks, study.spec, m, test, Policy())
+                for m in moments
             ]
             member, *others = (Model.from_bytes(models[EVERYONE]) for *_, models in sorted(run_trials(trials, [CPU])))
             for site, without in zip(sites, others, strict=True):

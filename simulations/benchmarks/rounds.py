@@ -62,7 +62,7 @@ def our_rounds(root: Path, width: int, patches: int) -> tuple[float, float, int]
 
 
 def training_seconds(folder: Path, weights: torch.Tensor) -> float:
-    site = Site(open_store(folder, "site"), METHODS, Cache(), torch.device("cpu"), folder)
+    site = Site(open_store(folder, "site"), METHODS, Cache(), torch.device("cpu"), "", folder)
     torch.set_num_threads(max(1, usable_cores() // 2))
     return min(timeit.repeat(lambda: site.train(Round(stage=1, round=1, weights=weights)), number=1, repeat=3))
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide
+from fedslide.common.batches import Policy
 from fedslide.common.devices import all_devices
 from fedslide.common.errors import InputError
 from fedslide.common.files import make_folder, write_file, write_table
@@ -30,7 +31,7 @@ from fedslide.simulations.pool import run_trials
 from fedslide.simulations.scenario import Scenario
 from fedslide.simulations.study import Reading, Study, open_study
 from fedslide.simulations.timeline import Moment, at_one_site
-from fedslide.simulations.trial import EVERYONE, Trial
+from fedslide.simulations.trial import EVERYONE, NOTHING_LEAVES, Trial
 from fedslide.simulations.variants import Variant
 
 SHOTS = (0, 2, 4, 6, 8, 10)
@@ -42,7 +43,7 @@ class Bench:
     """What all the experiments' runs share."""
 
     centres: list[str]
-    min_patients: int
+    policy: Policy
     devices: list[torch.device]
     jobs: int | None
     settings: Settings
@@ -52,9 +53,9 @@ class Bench:
     ) -> Trial:
         """Inside one site nothing is sent to anyone, so no class is too small."""
         federation = Federation(method=method, settings=self.settings, seed=seed)
-        slides, least = (training, self.min_patients) if federated else (at_one_site(training), 1)
+        slides, policy = (training, self.policy) if federated else (at_one_site(training), NOTHING_LEAVES)
         test = [slide for slide in study.slides if slide.fold == fold]
-        return Trial(Variant(method), federation, fold, study.tasks, study.spec, [Moment(slides)], test, least)
+        return Trial(Variant(method), federation, fold, study.tasks, study.spec, [Moment(slides)], test, policy)
 
 
 def study_centres(
@@ -75,7 +76,7 @@ def study_centres(
             raise InputError(
                 "This study needs slides from two centres or more. Add a site column, or name one with --site-column."
             )
-        bench = Bench(centres, plan.file.min_patients, all_devices(device), jobs, settings)
+        bench = Bench(centres, plan.file.policy, all_devices(device), jobs, settings)
         variants = {"simpleshot": (study, "simpleshot")}
         if study.from_pixels:
             with open_study(plan, replace(reading, macenko=True), seed, device) as normalised:

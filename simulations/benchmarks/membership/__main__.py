@@ -1,0 +1,82 @@
+"""How well the scatter, the class means and the weight updates tell a site's training patients from its others.
+
+    python -m fedslide.simulations.benchmarks.membership COHORT [--method statistics] [--policy 5,0 --policy 20,0.5]
+
+The tester holds each patient's features and label, and all that the coordinator received. For each policy it is tuned
+again: the AUC is the higher of its best single score, and of a logistic regression on all its scores that is fitted
+on the other sites. Patients are compared within a site and class.
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+
+from fedslide.common.batches import Policy
+from fedslide.common.inference import Scorer
+from fedslide.common.metrics import accuracy, auc, balanced_accuracy
+from fedslide.simulations.benchmarks.membership.clues import all_clues
+from fedslide.simulations.benchmarks.membership.evidence import Lineup, gather
+from fedslide.simulations.scenario import Scenario
+from fedslide.simulations.study import Reading, open_study
+
+
+def best_auc(lineups: Sequence[Lineup], clues: Sequence[Tensor]) -> float:
+    scores = [((part - part.mean(0)) / part.std(0).clamp_min(1e-12)).numpy() for part in clues]
+    members, sites = (
+        [lineup.is_member.numpy() for lineup in lineups],
+        np.array([lineup.batch.site for lineup in lineups]),
+    )
+    fitted = {
+        site: LogisticRegression(max_iter=500).fit(
+            *(np.concatenate([part[n] for n in np.flatnonzero(sites != site)]) for part in (scores, members))
+        )
+        for site in set(sites)
+    }
+    combined = [
+        np.column_stack([part, fitted[site].decision_function(part)]) for part, site in zip(scores, sites, strict=True)
+    ]
+    aucs = np.array(
+        [[auc(column, inside) for column in part.T] for part, inside in zip(combined, members, strict=True)]
+    )
+    means = np.average(aucs, 0, [(~inside).sum() for inside in members])
+    return float(np.maximum(means, 1 - means).max())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cohort", type=Path)
+    parser.add_argument("--scenario", default="auto")
+    parser.add_argument("--method", default="fedslide", choices=("fedslide", "statistics"))
+    parser.add_argument("--policy", action="append", metavar="PATIENTS_PER_DIRECTION,MEAN_NOISE")
+    parser.add_argument("--fold", type=int, default=0)
+    parser.add_argument("--tuning", action="store_true", help="test against patients held out of the training folds")
+    arguments = parser.parse_args()
+    policies = [
+        Policy.model_validate(dict(zip(("patients_per_direction", "mean_noise"), text.split(","), strict=True)))
+        for text in arguments.policy or ()
+    ]
+    with open_study(Scenario.load(arguments.scenario), Reading(arguments.cohort), 0, "cpu") as study:
+        training, others = study.split(arguments.fold, arguments.tuning, 0)
+        for policy in policies or [Policy()]:
+            evidence = gather(study, training, others, arguments.method, policy)
+            model, clues = evidence.model, all_clues(evidence)
+            answers = model.fusion.log_probabilities(
+                Scorer(model, torch.device("cpu"))(evidence.load(s.path) for s in others)
+            ).argmax(1)
+            pair = (
+                np.array([str(model.classes[n]) for n in answers.tolist()]),
+                np.array([str(s.class_name) for s in others]),
+            )
+            leaks = ", ".join(f"{name} {best_auc(evidence.lineups, scores):.3f}" for name, scores in clues.items())
+            print(
+                f"{policy}\n  AUC: {leaks}. ACC {accuracy(*pair):.1f}, bACC {balanced_accuracy(*pair):.1f}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
