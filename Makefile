@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint
+.PHONY: demo test lint soak
 
 demo: $(READY)
 	$(BIN)/fedslide demo
@@ -15,6 +15,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: $(READY)
+	$(BIN)/python -m fedslide.simulations.soak
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

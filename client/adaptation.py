@@ -95,10 +95,9 @@ def _with_classes(model: Model, wanted: Sequence[ClassName]) -> Model:
 
     head, network = model.closed_form, model.network
     if head:
-        moments = head.moments
-        noise = None if moments.noise is None else extended(moments.noise)
+        by_class = {name: getattr(head.moments, name) for name in ("means", "allowances", "noise", "priors")}
         head = head.replace(
-            moments=moments.replace(means=extended(moments.means), allowances=extended(moments.allowances), noise=noise)
+            moments=head.moments.replace(**{n: extended(rows) for n, rows in by_class.items() if rows is not None})
         )
     if network:
         network = network.replace(

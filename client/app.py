@@ -9,10 +9,12 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from fedslide.client.policy import Outgoing, PolicyError
-from fedslide.client.site import Site
+from fedslide.client.screening import UnusableError
+from fedslide.client.site import Site, TakenBackError
 from fedslide.common import messages
 
 R = TypeVar("R", bound=messages.Request)
+FAULTS = {PolicyError: messages.Fault.POLICY, UnusableError: messages.Fault.UNUSABLE}
 log = logging.getLogger(__name__)
 
 
@@ -22,14 +24,15 @@ def build_client_app(site: Site, on_error: Callable[[Exception], None] = lambda 
     def route(kind: type[R], handler: Callable[[R], Outgoing]) -> None:
         def answer(message: Message, context: Context) -> Message:
             try:
-                return Message(site.gate.let_out(handler(messages.unpack(message, kind))), reply_to=message)
+                return Message(site.gate.let_out(handler(site.admit(message, kind))), reply_to=message)
+            except TakenBackError:
+                return Message(Error(messages.Fault.TAKEN_BACK, ""), reply_to=message)
             except Exception as error:
                 # An exception's text may hold ids and paths, so it stays in the site's log and only a code leaves.
                 log.exception("%s could not answer %s", site.name, kind.message_type)
                 with suppress(Exception):  # The disk may be what has failed.
                     on_error(error)
-                fault = messages.Fault.POLICY if isinstance(error, PolicyError) else messages.Fault.SITE
-                return Message(Error(fault, ""), reply_to=message)
+                return Message(Error(FAULTS.get(type(error), messages.Fault.SITE), ""), reply_to=message)
 
         category, action = kind.message_type.split(".")
         getattr(app, category)(action)(answer)

@@ -1,11 +1,24 @@
-"""A site's record of its slides: which wait, which are in a batch, and which are scored together."""
+"""A site's record of its slides: which wait, which are in a batch, and which were taken back."""
 
 import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
-from fedslide.client.state import Batch, Group, Pool, Profile, Progress, Seal, SetAside, Waiting, is_validation
+from fedslide.client.resending import Resending
+from fedslide.client.state import (
+    Batch,
+    Notices,
+    Pool,
+    Profile,
+    Progress,
+    Seal,
+    SetAside,
+    TakenBack,
+    Waiting,
+    is_validation,
+)
+from fedslide.common.errors import InputError
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.joining import Catalogue
 from fedslide.common.store import Store
@@ -103,7 +116,7 @@ class Ledger:
             self.store.append(SetAside(slides=repeated))
         if ready := self._ready([slide for slide in known if slide.patient not in patients]):
             batch = Batch(
-                number=self.store.last(Batch) + 1,
+                number=max(self.store.last(Batch), self.store.last(TakenBack)) + 1,
                 task=task.name,
                 spec=pool.spec,
                 training=tuple(slide for slide in ready if not self.is_validation(slide)),
@@ -115,14 +128,18 @@ class Ledger:
         return pool.replace(slides=tuple(slide for slide in pool.slides if (slide.slide_id, slide.patient) not in gone))
 
     def _ready(self, slides: Sequence[Slide]) -> list[Slide]:
-        """The slides of the classes that have enough training patients."""
-        classes = grouped(slides, "label").values()
-        return [
-            slide for group in classes if self._training_patients(group) >= self.profile.min_patients for slide in group
-        ]
+        """The slides of the classes that the policy lets go."""
+        classes = grouped(slides, "label")
+        enough = {
+            label: own
+            for label in classes
+            if len(own := self._training_patients(classes[label])) >= self.profile.min_patients
+        }
+        too_close = Resending(self.store, self.profile.min_patients).must_wait(enough)
+        return [slide for label in enough if label not in too_close for slide in classes[label]]
 
-    def _training_patients(self, slides: Sequence[Slide]) -> int:
-        return len(patients_of(slide for slide in slides if not self.is_validation(slide)))
+    def _training_patients(self, slides: Sequence[Slide]) -> set[str]:
+        return patients_of(slide for slide in slides if not self.is_validation(slide))
 
     def is_validation(self, slide: Slide) -> bool:
         return is_validation(slide.patient, self.profile.seed) if slide.validation is None else slide.validation
@@ -157,31 +174,29 @@ class Ledger:
             raise PermissionError(f"batch {number} is sealed")
         return self.store.require(Batch, number)
 
-    def validation_groups(self, batches: Sequence[int]) -> list[Group]:
-        """The groups of these batches' patients, after forming any new ones.
+    def batch(self, number: int) -> Batch:
+        """Whether open, sealed or taken back."""
+        return self.store.get(Batch, number) or self.store.require(TakenBack, number).batch
 
-        Groups never change and never overlap, so no two scores differ by fewer than `min_patients` patients.
-        Each task gets a group of its own if it can, and the rest are put together.
-        """
+    def spec(self) -> FeatureSpec | None:
+        newest = self.store.get(Batch, self.store.last(Batch))
+        return newest.spec if newest else None
+
+    def take_back(self, number: int) -> Batch:
         with self.store.transaction():
-            placed = patients_of(slide for group in self.store.all(Group) for slide in group.slides)
-            free = {
-                slide: number
-                for number in batches
-                for slide in self.store.require(Batch, number).validation
-                if slide.patient not in placed
-            }
+            if not (batch := self.store.get(Batch, number)):
+                known = ", ".join(map(str, self.store.keys(Batch))) or "it has none"
+                raise InputError(f"This site has no batch {number} to take back. Its batches: {known}.")
+            self.store.delete(Batch, number)
+            self.store.put(TakenBack(batch=batch), number)
+        return batch
 
-            def form(slides: Sequence[Slide]) -> bool:
-                if len(patients_of(slides)) < self.profile.min_patients:
-                    return False
-                task = slides[0].task if len({slide.task for slide in slides}) == 1 else None
-                self.store.append(Group(task=task, batches=frozenset(free[s] for s in slides), slides=tuple(slides)))
-                return True
+    def taken_back(self) -> tuple[int, ...]:
+        return tuple(number for number in self.store.keys(TakenBack) if isinstance(number, int))
 
-            form([slide for of_task in grouped(free, "task").values() if not form(of_task) for slide in of_task])
-            # A stage that started over may have left a group of batches that no model holds yet.
-            return [group for group in self.store.all(Group) if group.batches <= set(batches)]
+    def hear_notices(self, texts: tuple[str, ...]) -> None:
+        if (self.store.get(Notices) or Notices()).texts != texts:
+            self.store.put(Notices(texts=texts))
 
     def withheld(self) -> list[Withheld]:
         """What is in no batch, and why. This is for the site's own operator."""
@@ -189,9 +204,14 @@ class Ledger:
         for pool in self._merged_pools():
             task = find_task(self.catalogue().tasks, pool.task)
             labels = task.labels_by_spelling() if task else {}
-            named = (slide.replace(label=labels.get(plain(slide.label), slide.label)) for slide in pool.slides)
+            named = [slide.replace(label=labels.get(plain(slide.label), slide.label)) for slide in pool.slides]
+            ready = {slide.label for slide in self._ready(named)}
             for label, slides in grouped(named, "label").items():
-                found.append(Withheld(pool.task, label, len(slides), self._why_waiting(pool, task, label, slides)))
+                found.append(
+                    Withheld(
+                        pool.task, label, len(slides), self._why_waiting(pool, task, label, slides, label in ready)
+                    )
+                )
         repeated = (slide for record in self.store.all(SetAside) for slide in record.slides)
         for task_name, of_task in grouped(repeated, "task").items():
             for label, slides in grouped(of_task, "label").items():
@@ -200,9 +220,11 @@ class Ledger:
                 )
         return found
 
-    def _why_waiting(self, pool: Pool, task: Task | None, label: str, slides: Sequence[Slide]) -> str:
-        if (patients := self._training_patients(slides)) < self.profile.min_patients:
+    def _why_waiting(self, pool: Pool, task: Task | None, label: str, slides: Sequence[Slide], ready: bool) -> str:
+        if (patients := len(self._training_patients(slides))) < self.profile.min_patients:
             return f"{patients} training patients, and {self.profile.min_patients} are needed"
+        if not ready:
+            return f"they differ from what was taken back by fewer than {self.profile.min_patients} patients"
         if not self.store.has(Catalogue):
             return "the coordinator has not been heard from yet"
         if task is None:

@@ -1,16 +1,19 @@
 """A site's answer to each request. Every answer is safe to give again."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+from flwr.app import Message
 
 from fedslide.client.cohorts.cache import Cache
-from fedslide.client.cohorts.slide import grouped
+from fedslide.client.groups import validation_groups
 from fedslide.client.ledger import Ledger
-from fedslide.client.policy import Cell, Gate, Outgoing, cell_of
-from fedslide.client.state import Batch, Seal
+from fedslide.client.policy import Gate, Outgoing
+from fedslide.client.screening import UnusableError, check_request, check_weights
+from fedslide.client.state import Batch, Cell, Seal, cell_of
 from fedslide.client.summaries import class_references, describe, usual_distance
 from fedslide.client.training.buffer import Shelf
 from fedslide.client.training.keeper import Keeper
@@ -25,6 +28,12 @@ from fedslide.common.model import Model
 from fedslide.common.networks import build_network
 from fedslide.common.seeds import derive_seed
 from fedslide.common.store import Store
+
+R = TypeVar("R", bound=messages.Request)
+
+
+class TakenBackError(Exception):
+    """The operator has taken back a batch since the stage began. The coordinator must hear of that first."""
 
 
 class Site:
@@ -50,13 +59,33 @@ class Site:
     def _resident_bag(self, path: str) -> Bag:
         return self.cache.resident_bag(self._located(path), self.device)
 
+    def admit(self, message: Message, kind: type[R]) -> R:
+        """The request, if it is fit to be worked on."""
+        if (
+            kind not in (messages.Poll, messages.Release)
+            and len(self.ledger.taken_back()) > self.ledger.progress().told_taken_back
+        ):
+            raise TakenBackError
+        try:
+            request = messages.unpack(message, kind)
+            check_request(request, self.ledger.catalogue().spec or self.ledger.spec(), self.methods)
+        except ValueError as error:
+            raise UnusableError(f"The coordinator's {kind.__name__} is unusable: {error}.") from None
+        return request
+
     def announce(self, poll: messages.Poll) -> Outgoing:
+        if poll.newest is not None and self.store.last(Model) > poll.newest:
+            with self.store.transaction():
+                self._rewind(range(1, poll.newest + 1))
+                self._keep_models(range(1, poll.newest + 1), digest="")
         self.ledger.form_batches(poll.catalogue)
-        self.ledger.note(stage=0, batches=())  # Polls come only between stages.
-        batches = self.ledger.open_batches()
+        self.ledger.hear_notices(poll.notices)
+        taken_back, batches = self.ledger.taken_back(), self.ledger.open_batches()
+        self.ledger.note(stage=0, batches=(), told_taken_back=len(taken_back))  # Polls come only between stages.
         announcement = messages.Announcement(
-            release=self.store.last(Model),
+            release=self.ledger.progress().digest,
             offers=tuple(batch.offer() for batch in batches),
+            taken_back=taken_back,
             unknown_tasks=self.ledger.unknown_tasks(),
         )
         return Outgoing(announcement, _cells(batches))
@@ -71,8 +100,10 @@ class Site:
         return Outgoing(messages.Description(statistics=statistics), _cells(batches))
 
     def prepare(self, brief: messages.Brief) -> Outgoing:
-        self.store.put(brief)
-        self.ledger.note(stage=brief.stage, round=0, batches=brief.batches)
+        with self.store.transaction():
+            self._rewind(brief.lineage)
+            self.store.put(brief)
+            self.ledger.note(stage=brief.stage, round=0, batches=brief.batches)
         self.cache.forget(self)
         return Outgoing(messages.Done())
 
@@ -81,6 +112,7 @@ class Site:
         brief = material.brief
         if brief.stage != request.stage:
             raise LookupError(f"this site was briefed for stage {brief.stage}, not {request.stage}")
+        check_weights(request.weights, sum(parameter.numel() for parameter in material.learner.parameters()))
         self.ledger.note(round=request.round)
         seed = derive_seed(brief.seed, self.name, request.stage, request.round)
         change = train_round(material, self.methods[brief.method], request.weights, request.round, seed)
@@ -90,7 +122,7 @@ class Site:
         brief = self.store.require(messages.Brief)
         batches = [self.ledger.open_batch(number) for number in brief.batches]
         method, shelves = self.methods[brief.method], self.store.all(Shelf)
-        sealed = [self.store.require(Batch, seal.batch) for seal in self.store.all(Seal)]
+        sealed = [self.ledger.batch(seal.batch) for seal in self.store.all(Seal)]
         self._trained_on = _cells([*batches, *sealed])
         slides = [slide for batch in batches for slide in batch.training]
         first = None
@@ -103,7 +135,8 @@ class Site:
     def assess(self, candidate: messages.Candidate) -> Outgoing:
         model = candidate.model
         scorer = Scorer(model, self.device)
-        groups = self.ledger.validation_groups(self._batches_in(model))
+        groups = validation_groups(self.store, self._batches_in(model))
+        self._reopen([seal for seal in self.store.all(Seal) if seal.batch in candidate.references_for])
         batches = [self.ledger.open_batch(number) for number in candidate.references_for]
         network = scorer.network
         assessment = messages.Assessment(
@@ -115,13 +148,15 @@ class Site:
 
     def tally(self, survey: messages.Survey) -> Outgoing:
         scorer = Scorer(survey.model, self.device)
-        groups = self.ledger.validation_groups(self._batches_in(survey.model))
-        tallies = messages.Tallies(groups=tuple(tally_group(group, self._bag, scorer) for group in groups))
+        groups = validation_groups(self.store, self._batches_in(survey.model))
+        release = Scorer(self.store.require(Model, survey.against), self.device) if survey.against and groups else None
+        tallies = messages.Tallies(groups=tuple(tally_group(group, self._bag, scorer, release) for group in groups))
         return Outgoing(tallies, [cell_of(group.slides) for group in groups])
 
     def accept(self, release: messages.Release) -> Outgoing:
         """Keep the release, and seal the batches that it holds."""
         model = release.model
+        self._rewind(release.lineage, self._batches_in(model))
         batches = [batch for batch in self.ledger.open_batches() if batch.number in self._batches_in(model)]
         method, shelves, kept = self.methods[model.method], [], None
         if batches and model.network:
@@ -132,18 +167,42 @@ class Site:
         with self.store.transaction():
             if kept:
                 self.store.put(kept)
-            for shelf in shelves:
-                self.store.put(shelf, repr(tuple(shelf.name)))
+            self._keeper.put(shelves)
             for batch in batches:
                 self.store.put(Seal(batch=batch.number, release=model.release), batch.number)
             self.store.put(model, model.release)
-            self.ledger.note(release=self.store.last(Model))
+            self._keep_models(release.lineage, release.digest)
         self.cache.forget(self)
         return Outgoing(messages.Done())
+
+    def _rewind(self, lineage: Collection[int], held: Collection[int] | None = None) -> None:
+        """Reopen what was sealed by a release that no longer counts: its buffered gradients are that release's."""
+        gone = self.ledger.taken_back()
+        self._reopen(
+            [
+                seal
+                for seal in self.store.all(Seal)
+                if seal.release not in lineage or seal.batch in gone or (held is not None and seal.batch not in held)
+            ]
+        )
+
+    def _reopen(self, seals: Sequence[Seal]) -> None:
+        if seals:
+            with self.store.transaction():
+                self._keeper.forget([self.ledger.batch(seal.batch) for seal in seals])
+                for seal in seals:
+                    self.store.delete(Seal, seal.batch)
+
+    def _keep_models(self, lineage: Collection[int], digest: str) -> None:
+        """Any other release may hold what has been withdrawn."""
+        for number in self.store.keys(Model):
+            if isinstance(number, int) and number not in lineage:
+                self.store.delete(Model, number)
+        self.ledger.note(release=self.store.last(Model), digest=digest)
 
     def _batches_in(self, model: Model) -> list[int]:
         return [name.number for name in model.batches if name.site == self.name]
 
 
 def _cells(batches: Iterable[Batch]) -> list[Cell]:
-    return [cell_of(slides) for batch in batches for slides in grouped(batch.training, "label").values()]
+    return [cell for batch in batches for cell in batch.cells()]

@@ -1,5 +1,7 @@
 """A site's plain records. They hold no tensors, so that reading them is quick."""
 
+from collections.abc import Iterable
+
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
 from fedslide.common.batches import Offer, Policy
 from fedslide.common.feature_spec import FeatureSpec
@@ -43,6 +45,9 @@ class Batch(Record):
     policy: Policy | None = None
     """As it stood when the batch was formed. None for a batch from before that was recorded."""
 
+    def cells(self) -> list["Cell"]:
+        return [cell_of(slides) for slides in grouped(self.training, "label").values()]
+
     def offer(self) -> Offer:
         patients = {label: len(patients_of(slides)) for label, slides in grouped(self.training, "label").items()}
         return Offer(number=self.number, task=self.task, patients=patients, spec=self.spec, policy=self.policy)
@@ -63,6 +68,30 @@ class Group(Record):
     slides: tuple[Slide, ...]
 
 
+class TakenBack(Record):
+    """A batch that the operator has withdrawn. It is remembered because its sums have left the site."""
+
+    batch: Batch
+
+
+Cell = frozenset[tuple[str, str]]
+"""The patients, each with a label, that are only ever summed together: a class of a batch, or a validation group."""
+
+
+def cell_of(slides: Iterable[Slide]) -> Cell:
+    return frozenset((slide.patient, slide.label) for slide in slides)
+
+
+class SentCell(Record):
+    members: Cell
+
+
+class Notices(Record):
+    """What the coordinator last said of this site's batches."""
+
+    texts: tuple[str, ...] = ()
+
+
 class SetAside(Record):
     """New slides of patients who are already in a batch, and batched slides under new ids. They are never used."""
 
@@ -78,3 +107,7 @@ class Progress(Record):
     round: int = 0
     batches: tuple[int, ...] = ()
     """This site's batches in that stage."""
+    digest: str = ""
+    """The coordinator's, of that release."""
+    told_taken_back: int = 0
+    """How many taken-back batches the last announcement named."""

@@ -61,14 +61,15 @@ def describe(batch: Batch, load: Loader, matrix: Tensor, policy: Policy, secret:
     # A patient with two labels is still one patient.
     distinct = len(patients_of(batch.training))
 
-    def summed(descriptors: list[Tensor]) -> tuple[Tensor, Scatter]:
+    def summed(descriptors: list[Tensor], rank: int) -> tuple[Tensor, Scatter]:
         residuals = torch.cat([patients - patients.mean(0) for patients in descriptors])
-        scatter = Scatter.cut(residuals, policy.directions(distinct), sum(counts))
+        scatter = Scatter.cut(residuals, rank, sum(counts))
         noise = torch.stack([_noise(secret, slides, residuals.shape[1]) for slides in classes.values()])
         spread = policy.mean_noise * (scatter.mean_variance / torch.tensor(counts)).sqrt()
         return torch.stack([patients.mean(0) for patients in descriptors]) + spread[:, None] * noise, scatter
 
-    (sketch_means, sketch_scatter), (mean_rows, slide_scatter) = summed(sketches), summed(means)
+    sketch_means, sketch_scatter = summed(sketches, policy.directions(distinct) if policy.sketch_scatter else 0)
+    mean_rows, slide_scatter = summed(means, policy.directions(distinct))
     return BatchStatistics(
         task=batch.task,
         labels=tuple(classes),

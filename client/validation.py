@@ -9,9 +9,9 @@ from fedslide.client.cohorts.slide import patients_of
 from fedslide.client.state import Group
 from fedslide.client.summaries import Loader, patient_shares
 from fedslide.common.abstention import DISTANCE_EDGES, PROBABILITY_EDGES
-from fedslide.common.fusion import GRID, HeadScores
+from fedslide.common.fusion import HeadScores, over_grid
 from fedslide.common.inference import Scorer
-from fedslide.common.messages import GroupScore, GroupTally
+from fedslide.common.messages import LEAST_PROBABILITY, GroupScore, GroupTally
 
 
 def _scored(group: Group, load: Loader, scorer: Scorer) -> tuple[HeadScores, Tensor]:
@@ -21,18 +21,27 @@ def _scored(group: Group, load: Loader, scorer: Scorer) -> tuple[HeadScores, Ten
 
 def score_group(group: Group, load: Loader, scorer: Scorer) -> GroupScore:
     (scores, truth), shares = _scored(group, load, scorer), patient_shares(group.slides)
-    probabilities = torch.stack([fusion.log_probabilities(scores) for fusion in GRID]).exp()
+    probabilities = over_grid(scores)
     return GroupScore(
         task=group.task,
         patients=len(patients_of(group.slides)),
         brier=(probabilities - torch.eye(probabilities.shape[2])[truth]).square().sum(2) @ shares,
+        log_loss=-(probabilities[:, torch.arange(len(truth)), truth].clamp_min(LEAST_PROBABILITY)).log() @ shares,
         correct=(probabilities.argmax(2) == truth).float() @ shares,
     )
 
 
-def tally_group(group: Group, load: Loader, scorer: Scorer) -> GroupTally:
+def tally_group(group: Group, load: Loader, scorer: Scorer, release: Scorer | None) -> GroupTally:
     (scores, truth), shares = _scored(group, load, scorer), patient_shares(group.slides)
-    sureness, answers = scorer.model.fusion.log_probabilities(scores).exp().max(1)
+    probabilities = scorer.model.fusion.log_probabilities(scores)
+    sureness, answers = probabilities.exp().max(1)
+    lost = gained = 0.0
+    if release:
+        # Among the release's own classes, so that new rivals explain nothing. A slide of a new class is wrong in both.
+        old = torch.tensor([scorer.model.classes.index(name) for name in release.model.classes])
+        before = release.model.fusion.log_probabilities(release(load(slide.path) for slide in group.slides))
+        was_right, is_right = (old[among.argmax(1)] == truth for among in (before, probabilities[:, old]))
+        lost, gained = float(shares[was_right & ~is_right].sum()), float(shares[is_right & ~was_right].sum())
     far = torch.zeros(len(DISTANCE_EDGES))
     if scores.distances is not None:
         far = _histogram(scores.distances.amin(1), shares, DISTANCE_EDGES)
@@ -42,6 +51,8 @@ def tally_group(group: Group, load: Loader, scorer: Scorer) -> GroupTally:
         answers=_histogram(sureness, shares, PROBABILITY_EDGES),
         right_answers=_histogram(sureness, shares * (answers == truth), PROBABILITY_EDGES),
         distances=far,
+        lost=lost,
+        gained=gained,
     )
 
 

@@ -4,10 +4,10 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, PositiveInt
 
+from fedslide.common import limits
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.records import Record
 
-MOST_PATIENTS = 1_000_000
 PATIENTS_FOR_ANY_DIRECTION = 20
 
 
@@ -23,9 +23,11 @@ class Policy(Record):
     """What a site holds its messages to. Only the site can set it."""
 
     min_patients: PositiveInt = 5
-    patients_per_direction: PositiveInt = 20
+    patients_per_direction: PositiveInt = 14
     """Of a batch's scatter."""
-    mean_noise: float = Field(default=0.5, ge=0, le=10)
+    sketch_scatter: bool = True
+    """Send directions of the sketches' scatter too, which say most about patients and do most for accuracy."""
+    mean_noise: float = Field(default=0, ge=0, le=10)
     """The noise on a class mean, as a multiple of the mean's own standard error."""
 
     @property
@@ -39,10 +41,10 @@ class Policy(Record):
         return int(patients / each) if patients >= PATIENTS_FOR_ANY_DIRECTION else 0
 
     def __str__(self) -> str:
-        return (
-            f"at least {self.min_patients} patients in any sum; {self.patients_per_direction} patients for each "
-            f"direction of the scatter; noise of {self.mean_noise:g} on means"
-        )
+        scatter = f"{self.patients_per_direction} patients for each direction of scatter"
+        sketches = "" if self.sketch_scatter else ", and none of the sketches'"
+        noise = f"noise of {self.mean_noise:g}" if self.mean_noise else "no noise"
+        return f"at least {self.min_patients} patients in any sum; {scatter}{sketches}; {noise} on means"
 
 
 class Offer(Record):
@@ -50,7 +52,9 @@ class Offer(Record):
 
     number: PositiveInt
     task: str
-    patients: dict[str, Annotated[int, Field(gt=0, le=MOST_PATIENTS)]] = Field(min_length=1)
+    patients: dict[str, Annotated[int, Field(gt=0, le=limits.BATCH_PATIENTS)]] = Field(
+        min_length=1, max_length=limits.CLASSES
+    )
     """Training patients, by label."""
     spec: FeatureSpec
     policy: Policy | None = None

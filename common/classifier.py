@@ -75,6 +75,12 @@ class Classifier(nn.Module):
         logits = functional.linear(slides, self.head_weight, self.head_bias)
         return Output(logits, slides, regions, slides.new_zeros(len(slides)) if mismatch is None else mismatch)
 
+    def keep_rows(self, rows: list[int]) -> None:
+        self.head_weight, self.head_bias = (
+            nn.Parameter(self.head_weight.data[rows]),
+            nn.Parameter(self.head_bias.data[rows]),
+        )
+
     def grow(self, classes: Sequence[ClassName], seed: int) -> None:
         """Add a head row for each new class. A row depends on the seed and the class's name alone."""
         width = self.architecture.width

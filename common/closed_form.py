@@ -18,6 +18,7 @@ class Moments(TensorRecord):
     shrinkage: float
     allowances: Tensor  # [classes], as shares of the squared distance to the nearest other class
     noise: Tensor | None = None  # [classes], the variance of the noise on each entry of a class's mean
+    priors: Tensor | None = None  # [classes], added to the scores
 
 
 class ClosedFormHead(TensorRecord):
@@ -28,7 +29,7 @@ class ClosedFormHead(TensorRecord):
 
     @classmethod
     def solve(cls, matrix: Tensor, moments: Moments) -> Self:
-        """Equal priors, and an allowance for each class.
+        """With an allowance for each class.
 
         A class mean carries the marks of the hospitals that it came from, and so lies further from a new hospital's
         slides than it should. That costs most to the classes from few sites.
@@ -47,7 +48,12 @@ class ClosedFormHead(TensorRecord):
             .nan_to_num(posinf=0)
             .clamp_min(0)
         )
-        bias = moments.allowances * apart - lengths / 2 - weight @ centre
+        bias = (
+            moments.allowances * apart
+            - lengths / 2
+            - weight @ centre
+            + (0 if moments.priors is None else moments.priors)
+        )
         kept = moments.replace(scatter=moments.scatter.within(DIRECTIONS_KEPT))
         return cls(matrix=matrix, moments=kept, weight=weight.float(), bias=bias.float())
 

@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from fedslide.common import limits
 from fedslide.common.records import Record
 
 
@@ -38,8 +39,8 @@ class Origin(Record):
 
 
 class FeatureSpec(Origin):
-    width: int = Field(gt=0)
-    patches: int = Field(default=0, ge=0)
+    width: int = Field(gt=0, le=limits.FEATURE_WIDTH)
+    patches: int = Field(default=0, ge=0, le=limits.BAG_ROWS)
     """Patches to a region, or 0 for bags of regions alone."""
 
 

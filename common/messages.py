@@ -5,9 +5,11 @@ from typing import Annotated, ClassVar, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, RecordDict
-from pydantic import AfterValidator, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from safetensors import SafetensorError
 from torch import Tensor
 
+from fedslide.common import limits
 from fedslide.common.batches import Offer
 from fedslide.common.classifier import Architecture
 from fedslide.common.joining import Catalogue
@@ -15,10 +17,12 @@ from fedslide.common.model import Model
 from fedslide.common.records import Record
 from fedslide.common.settings import Settings
 from fedslide.common.statistics import BatchStatistics, Scatter
-from fedslide.common.tasks.task import ClassName
+from fedslide.common.tasks.task import ClassName, Text
 from fedslide.common.tensor_records import TensorRecord
 
 R = TypeVar("R", bound=Record)
+LEAST_PROBABILITY = 1e-3
+"""Log-loss takes no probability as less, so that one mislabelled patient cannot rule it."""
 
 
 def _not_local(model: Model) -> Model:
@@ -35,6 +39,8 @@ class Fault(IntEnum):
 
     SITE = 100
     POLICY = 101
+    UNUSABLE = 102
+    TAKEN_BACK = 103
 
 
 class Request(TensorRecord):
@@ -54,13 +60,18 @@ class Poll(Request):
 
     message_type = "query.poll"
     catalogue: Catalogue
+    newest: NonNegativeInt | None = None
+    """The coordinator's newest release. A site holds a later one only if the coordinator was restored from a copy."""
+    notices: tuple[Annotated[str, Field(max_length=1000)], ...] = Field(default=(), max_length=limits.OFFERS)
+    """For this site's operator: what of theirs is held, and why."""
 
 
 class Announcement(Reply):
-    release: NonNegativeInt
-    """The newest release that the site holds."""
-    offers: tuple[Offer, ...]
-    unknown_tasks: tuple[str, ...]
+    release: str
+    """The digest that came with the site's newest release."""
+    offers: tuple[Offer, ...] = Field(max_length=limits.OFFERS)
+    taken_back: tuple[PositiveInt, ...] = Field(max_length=limits.OFFERS)
+    unknown_tasks: tuple[Text, ...] = Field(max_length=limits.OFFERS)
     """Tasks that the site has slides for, and that the coordinator has not defined."""
 
 
@@ -98,6 +109,8 @@ class Brief(Request):
 
     message_type = "train.brief"
     stage: PositiveInt
+    lineage: tuple[int, ...] = ()
+    """The releases that the stage's first weights descend from."""
     method: str
     settings: Settings
     seed: int
@@ -141,6 +154,7 @@ class GroupScore(TensorRecord):
     """None for a group that mixes tasks."""
     patients: PositiveInt
     brier: Tensor
+    log_loss: Tensor
     correct: Tensor
 
 
@@ -157,6 +171,8 @@ class Survey(Request):
 
     message_type = "evaluate.survey"
     model: SharedModel
+    against: NonNegativeInt
+    """The release to compare it with, or 0."""
 
 
 class GroupTally(TensorRecord):
@@ -167,6 +183,9 @@ class GroupTally(TensorRecord):
     answers: Tensor  # by the answer's probability
     right_answers: Tensor
     distances: Tensor  # by the distance from the nearest task; zeros for a model without shapes
+    lost: NonNegativeFloat = 0
+    """Patients whom the release gets right and the candidate wrong, when both choose among the release's classes."""
+    gained: NonNegativeFloat = 0
 
 
 class Tallies(Reply):
@@ -176,14 +195,36 @@ class Tallies(Reply):
 class Release(Request):
     message_type = "train.release"
     model: SharedModel
+    digest: str
+    lineage: tuple[int, ...]
+    """This release, and those that it descends from."""
     settings: Settings
     seed: int
 
 
 def pack(record: Record) -> RecordDict:
     """One array for the whole record: over the network each array costs its own requests."""
-    return RecordDict({"record": ArrayRecord({"bytes": Array(np.frombuffer(record.to_bytes(), np.uint8))})})
+    data = record.to_bytes()
+    _check_size(len(data))
+    return RecordDict({"record": ArrayRecord({"bytes": Array(np.frombuffer(data, np.uint8))})})
 
 
 def unpack(message: Message, kind: type[R]) -> R:
-    return kind.from_bytes(message.content.array_records["record"]["bytes"].numpy().tobytes())
+    """Raises ValueError for anything but a whole record of that kind."""
+    try:
+        array = message.content.array_records["record"]["bytes"]
+        _check_size(len(array.data))
+        return kind.from_bytes(array.numpy().tobytes())
+    except TooLargeError:
+        raise
+    except (ValueError, KeyError, TypeError, EOFError, RecursionError, SafetensorError):
+        raise ValueError("it is malformed") from None
+
+
+class TooLargeError(ValueError):
+    pass
+
+
+def _check_size(size: int) -> None:
+    if size > limits.MESSAGE_BYTES:
+        raise TooLargeError(f"it is over the limit of {limits.MESSAGE_BYTES >> 20} MB for a message")

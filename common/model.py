@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.files import write_file
 from fedslide.common.fusion import Fusion
 from fedslide.common.networks import build_network
+from fedslide.common.statistics import SKETCH_WIDTH
 from fedslide.common.tasks.task import ClassName, Task
 from fedslide.common.tensor_records import TensorRecord
 
@@ -58,16 +60,50 @@ class Model(TensorRecord):
     local: bool = False
     """Adapted to one hospital. It holds those patients' data, and must stay there."""
 
+    def check(self) -> None:
+        """Raises ValueError unless its parts fit one another."""
+        classes, width, head = len(self.classes), self.spec.width, self.closed_form
+        known = {ClassName(task.name, label) for task in self.tasks for label in task.classes}
+        expected: list[tuple[Tensor, tuple[int, ...]]] = []
+        if self.network:
+            architecture = self.network.architecture
+            with torch.device("meta"):
+                shapes = {name: tuple(v.shape) for name, v in build_network(architecture, classes).state_dict().items()}
+            if (
+                shapes.keys() != self.network.weights.keys()
+                or architecture.features != width
+                or len(architecture.centre) not in (0, width)
+            ):
+                raise ValueError("the model's network is not the one that it describes")
+            expected += [(self.network.weights[name], shape) for name, shape in shapes.items()]
+        if head:
+            expected += [
+                (head.matrix, (width, SKETCH_WIDTH)),
+                (head.weight, (classes, SKETCH_WIDTH)),
+                (head.bias, (classes,)),
+            ]
+        expected += [(rows, (len(rows), width)) for shape in self.shapes for rows in (shape.means, shape.directions)]
+        if (
+            not (self.network or head)
+            or not classes == len(self.patients) == len(known.intersection(self.classes)) > 0
+            or [shape.task for shape in self.shapes] not in ([], [task.name for task in self.tasks])
+            or any(tensor.shape != shape or tensor.dtype != torch.float32 for tensor, shape in expected)
+            or not self.is_finite()
+        ):
+            raise ValueError("the model's parts do not fit one another, or are not finite")
+
     def save(self, path: Path) -> None:
         write_file(path, self.to_bytes(), 0o600 if self.local else 0o666)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            return cls.from_bytes(path.read_bytes())
+            model = cls.from_bytes(path.read_bytes())
+            model.check()
+            return model
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}. Give the path of a model's .safetensors file.") from None
-        except (SafetensorError, KeyError, ValueError):
+        except (SafetensorError, KeyError, ValueError, TypeError, IndexError, RuntimeError):
             raise InputError(
                 f"{path} is not a model that this version of fedslide can read. It may be damaged, another "
                 "program's file, or from a newer fedslide: copy it again, or upgrade."

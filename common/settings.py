@@ -38,7 +38,7 @@ class Settings(Record):
     rehearsal_share: float = Field(default=2 / 3, gt=0, lt=1)
     bags_per_centre: PositiveInt = 4
 
-    shrinkage: NonNegativeFloat = 0.3
+    shrinkage: NonNegativeFloat = 0.1
     site_scatter_weight: NonNegativeFloat = 8
     new_site_allowance: float = Field(default=0.2, ge=0, lt=0.5)  # A half would swallow the nearest class.
 

@@ -51,7 +51,9 @@ class Scatter(TensorRecord):
         residuals = residuals.double()
         rows, width = residuals.shape
         rank = min(rank, rows, width)
-        if rows <= width:
+        if not rank:
+            directions = residuals[:0]
+        elif rows <= width:
             directions = torch.linalg.eigh(residuals @ residuals.T).eigenvectors[:, rows - rank :].T @ residuals
         else:
             directions = square_root(residuals.T @ residuals)[width - rank :]

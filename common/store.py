@@ -1,9 +1,10 @@
 """One side's state: records by type and key, in SQLite. Without a path it is a temporary database."""
 
+import hashlib
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -72,12 +73,32 @@ class Store:
         rows = self._run("SELECT value FROM records WHERE kind = ? ORDER BY key", kind.__name__)
         return [kind.from_bytes(value) for (value,) in rows]
 
+    def keys(self, kind: type[Record]) -> list[object]:
+        return [key for (key,) in self._run("SELECT key FROM records WHERE kind = ? ORDER BY key", kind.__name__)]
+
     def last(self, kind: type[Record]) -> int:
         """The highest key of a numbered kind, or 0."""
         return int(self._run("SELECT coalesce(max(key), 0) FROM records WHERE kind = ?", kind.__name__)[0][0])
 
     def delete(self, kind: type[Record], key: Key = "") -> None:
         self._run("DELETE FROM records WHERE kind = ? AND key = ?", kind.__name__, key)
+
+    def digest(self, kind: type[Record], key: Key = "") -> str:
+        ((value,),) = self._run("SELECT value FROM records WHERE kind = ? AND key = ?", kind.__name__, key)
+        return hashlib.sha256(value).hexdigest()
+
+    def copy_to(self, path: Path) -> None:
+        """The state at one moment, whatever other processes are writing."""
+        path.touch(mode=0o600)
+        with self._lock, closing(sqlite3.connect(path)) as copy:
+            self._db.backup(copy)
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """A transaction that is never committed."""
+        with self.transaction():
+            yield
+            self._db.rollback()
 
     def _run(self, statement: str, *values: object) -> list[tuple[bytes]]:
         with self._lock:

@@ -139,4 +139,16 @@ def become(script: str, *arguments: object) -> NoReturn:
     """Run one of Flower's commands in this process, wherever pip has put its script."""
     logging.disable(logging.INFO)
     sys.argv = [script, *map(str, arguments)]
-    sys.exit(entry_points(group="console_scripts")[script].load()())
+
+    # When one of Flower's threads gives up on a broken link, the others keep the process alive, and deaf.
+    def end(error: BaseException | None) -> NoReturn:
+        if error and not isinstance(error, SystemExit):
+            log.warning("%s has stopped: %r", script, error)
+        os._exit(int(bool(error.code)) if isinstance(error, SystemExit) else int(error is not None))
+
+    threading.excepthook = lambda caught: end(caught.exc_value)
+    try:
+        entry_points(group="console_scripts")[script].load()()
+    except BaseException as error:
+        end(error)
+    end(None)

@@ -24,6 +24,9 @@ class TensorRecord(Record):
     def to(self, device: torch.device) -> Self:
         return self.replace(**{name: _moved(value, device) for name, value in self})
 
+    def is_finite(self) -> bool:
+        return _is_finite(self.model_dump())
+
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         tensors = safetensors.torch.load(data)
@@ -31,6 +34,16 @@ class TensorRecord(Record):
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         outline = header["__metadata__"]["fedslide"]
         return cls.model_validate(json.loads(outline, object_hook=lambda d: tensors[d[TENSOR]] if TENSOR in d else d))
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return bool(value.isfinite().all())
+    return (
+        all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+        if isinstance(value, dict | list | tuple)
+        else True
+    )
 
 
 def _moved(value: Any, device: torch.device) -> Any:

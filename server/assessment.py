@@ -24,7 +24,7 @@ class Findings:
 
 
 def assess(syllabus: Syllabus, candidate: Model, link: Link) -> Findings:
-    new = syllabus.stage.batches if syllabus.method.uses_statistics or syllabus.uses_class_means else ()
+    new = syllabus.taught if syllabus.method.uses_statistics or syllabus.uses_class_means else ()
     width = candidate.network.architecture.width if candidate.network else 0
     requests = {
         site: messages.Candidate(model=candidate, references_for=numbers_of(site, new)) for site in syllabus.stage.sites
@@ -32,6 +32,7 @@ def assess(syllabus: Syllabus, candidate: Model, link: Link) -> Findings:
 
     def screen(site: str, reply: messages.Assessment) -> None:
         screening.check_assessment(reply, offers_of(site, new), width, bool(candidate.shapes))
+        screening.check_groups(reply.scores, syllabus.patients_at(site))
 
     findings = Findings([], {}, {})
     for site, reply in link.ask(requests, messages.Assessment, screen).items():
@@ -42,6 +43,11 @@ def assess(syllabus: Syllabus, candidate: Model, link: Link) -> Findings:
     return findings
 
 
+def is_gated(syllabus: Syllabus) -> bool:
+    """A withdrawal must be released, however much it costs."""
+    return syllabus.federation.gated and not syllabus.stage.relearns
+
+
 def fitted(
     syllabus: Syllabus, candidate: Model, findings: Findings, link: Link
 ) -> tuple[Model, list[messages.GroupTally]]:
@@ -49,8 +55,15 @@ def fitted(
     fusion, calibrated = calibration.fit_fusion(findings.scores)
     shapes = tuple(_with_usual_distance(shape, syllabus, findings.usual_distances) for shape in candidate.shapes)
     model = candidate.replace(fusion=fusion, calibrated=calibrated, shapes=shapes)
-    requests = dict.fromkeys(syllabus.stage.sites, messages.Survey(model=model))
-    replies = link.ask(requests, messages.Tallies, lambda _, reply: screening.check_tallies(reply))
+    requests = dict.fromkeys(
+        syllabus.stage.sites, messages.Survey(model=model, against=syllabus.stage.parent if is_gated(syllabus) else 0)
+    )
+
+    def screen(site: str, reply: messages.Tallies) -> None:
+        screening.check_tallies(reply)
+        screening.check_groups(reply.groups, syllabus.patients_at(site))
+
+    replies = link.ask(requests, messages.Tallies, screen)
     tallies = [group for reply in replies.values() for group in reply.groups]
     return model.replace(thresholds=calibration.fit_thresholds(tallies, syllabus.settings)), tallies
 
@@ -59,7 +72,9 @@ def _with_usual_distance(shape: TaskShape, syllabus: Syllabus, new: Mapping[Batc
     """Real slides lie nearer than Gaussians expect, by an amount that differs from task to task."""
     total = patients = 0.0
     for batch in (batch for batch in syllabus.batches if batch.offer.task == shape.task):
-        stored = syllabus.store.get(UsualDistance, str(batch.name)) if batch in syllabus.earlier else None
-        if (distance := stored.value if stored else new.get(batch.name)) is not None:
+        stored = syllabus.store.get(UsualDistance, str(batch.name))
+        if (
+            distance := stored.value if stored and stored.release in syllabus.lineage else new.get(batch.name)
+        ) is not None:
             total, patients = total + batch.patients * distance, patients + batch.patients
     return shape.replace(usual=shape.usual + total / max(patients, 1))

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from fedslide.common.abstention import DISTANCE_EDGES, PROBABILITY_EDGES, Thresholds
-from fedslide.common.fusion import GRID, Fusion
+from fedslide.common.fusion import GRID, TEMPERATURES, Fusion
 from fedslide.common.messages import GroupScore, GroupTally
 from fedslide.common.settings import Settings
 from fedslide.server.state import TaskScore
 
 PATIENTS_TO_CALIBRATE = 10
-# The summed Brier score that a fusion must gain for each unit of squared distance from the default.
+# The summed score that a fusion must gain for each unit of squared distance from the default.
 PULL_TO_DEFAULT = 0.25
 # An answer that is likelier wrong than right is never `ok`, however well the validation patients went.
 LOWEST_THRESHOLD = 0.5
@@ -21,9 +21,9 @@ NOTHING_IS_SURE = 1.01
 
 
 def fit_fusion(scores: Sequence[GroupScore]) -> tuple[Fusion, bool]:
-    """The grid's point of least Brier score, and whether there were validation patients enough to choose it.
+    """The share of least Brier score at its temperature of least log-loss, and whether there were patients enough.
 
-    Unlike log-loss, that score is bounded, so that a few mislabelled patients cannot decide the fusion.
+    The Brier score is the better guide to accuracy, and log-loss to how sure an answer should be.
     """
     default = Fusion()
     if sum(score.patients for score in scores) < PATIENTS_TO_CALIBRATE:
@@ -31,8 +31,14 @@ def fit_fusion(scores: Sequence[GroupScore]) -> tuple[Fusion, bool]:
     # Without the pull, a few patients who are all right would choose the sharpest temperature there is.
     points = torch.tensor([(fusion.hit_share, fusion.temperature) for fusion in GRID])
     distance = (5 * (points[:, 0] - default.hit_share)).square() + (points[:, 1] / default.temperature).log().square()
-    loss = torch.stack([score.brier for score in scores]).sum(0)
-    return GRID[int((loss + PULL_TO_DEFAULT * distance).argmin())], True
+    brier, log_loss = (
+        (torch.stack([getattr(score, name) for score in scores]).sum(0) + PULL_TO_DEFAULT * distance).view(
+            -1, len(TEMPERATURES)
+        )
+        for name in ("brier", "log_loss")
+    )
+    share = int(brier.amin(1).argmin())
+    return GRID[share * len(TEMPERATURES) + int(log_loss[share].argmin())], True
 
 
 def task_score(scores: Sequence[GroupScore], task: str, fusion: Fusion) -> TaskScore | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedslide.common.bags import scale_rows
 from fedslide.common.closed_form import Moments
+from fedslide.common.fusion import CLOSED_FORM_SCALE
 from fedslide.common.seeds import derive_seed
 from fedslide.common.settings import Settings
 from fedslide.common.statistics import BatchStatistics, Scatter, sketch
@@ -14,7 +15,9 @@ from fedslide.common.tasks.task import ClassName
 
 MOST_STAND_INS, REGIONS_OF_A_STAND_IN, MOST_DIRECTIONS = 1024, 12, 256
 # The stand-ins give directions to most of what the sites' scatters leave as an even remainder.
-REMAINDER_KEPT = 0.3
+REMAINDER_KEPT = 0.2
+# Slides vary in the ways that other tasks' slides and regions do, more than in all ways alike.
+BORROWED_SHARE = 0.7
 
 
 def sum_moments(
@@ -45,6 +48,7 @@ def sum_moments(
         shrinkage=settings.shrinkage,
         allowances=(settings.new_site_allowance * same_site_chance).float(),
         noise=shares.square().float() @ noise,
+        priors=(settings.prior_strength * CLOSED_FORM_SCALE * patients.sum(1).log()).float(),
     )
 
 
@@ -61,9 +65,12 @@ def simulated_directions(
     vary. Sites can then keep nearly all of their scatter, which is what gives their patients away.
     """
     share, found = min(0.5, MOST_STAND_INS / sum(patients)), []
+    known = Scatter.total([part for batch in batches for part in (batch.slide_scatter, batch.region_scatter)]).leading(
+        MOST_DIRECTIONS
+    )
     for task in sorted({name.task for name in classes}):
         own = [batch for batch in batches if batch.task == task]
-        slides = Scatter.total([batch.slide_scatter for batch in own]).leading(MOST_DIRECTIONS)
+        slides = _shaped_like(known, Scatter.total([batch.slide_scatter for batch in own]).leading(MOST_DIRECTIONS))
         regions = Scatter.total([batch.region_scatter for batch in own]).leading(MOST_DIRECTIONS)
         for name, mean, count in zip(classes, slide_means, patients, strict=True):
             if name.task == task:
@@ -78,3 +85,13 @@ def simulated_directions(
                 )
                 found.append((sketches - sketches.mean(0)) * (count / (draws - 1)) ** 0.5)
     return torch.cat(found)
+
+
+def _shaped_like(known: Scatter, scatter: Scatter) -> Scatter:
+    """The scatter, with most of its even remainder spread over the known directions."""
+    if not (total := float(known.directions.square().sum())):
+        return scatter
+    borrowed = known.directions * (BORROWED_SHARE * scatter.remainder * known.directions.shape[1] / total) ** 0.5
+    return scatter.replace(
+        directions=torch.cat([scatter.directions, borrowed]), remainder=(1 - BORROWED_SHARE) * scatter.remainder
+    )

@@ -9,7 +9,9 @@ from fedslide.common import messages
 from fedslide.common.classifier import Architecture
 from fedslide.common.learner import Learner
 from fedslide.common.model import Network
+from fedslide.common.schedule import learning_rate, steps_in_a_round
 from fedslide.common.statistics import BatchStatistics
+from fedslide.common.tasks.task import ClassName
 from fedslide.common.tensor_records import TensorRecord
 from fedslide.server import aggregation, screening
 from fedslide.server.link import Link
@@ -22,6 +24,8 @@ class Checkpoint(TensorRecord):
 
     round: int
     weights: Tensor
+    classes: tuple[ClassName, ...] | None = None
+    """The head's rows. None where that was not recorded, and they are the stage's."""
 
 
 def trainers_of(syllabus: Syllabus) -> dict[str, float]:
@@ -31,7 +35,7 @@ def trainers_of(syllabus: Syllabus) -> dict[str, float]:
         rehearsed = [batch for batch in syllabus.earlier if batch.site in syllabus.stage.sites]
     weights: dict[str, float] = defaultdict(float)
     for batches, share in (
-        (syllabus.stage.batches, 1 - settings.rehearsal_share),
+        (syllabus.taught, 1 - settings.rehearsal_share),
         (rehearsed, settings.rehearsal_share),
     ):
         patients = sum(batch.patients for batch in batches)
@@ -49,27 +53,50 @@ def train(
 ) -> Network:
     store, stage, trainers = syllabus.store, syllabus.stage, trainers_of(syllabus)
     brief = _brief(syllabus, architecture, statistics, len(trainers))
-    learner = Learner.seeded(architecture, brief.text_width, brief.seed)
-    learner.network.grow(syllabus.old_classes, brief.seed)
-    if syllabus.previous and not syllabus.method.starts_over:
-        learner.load_vector(store.require(Checkpoint, syllabus.previous.release).weights)
-    learner.network.grow(syllabus.classes[len(syllabus.old_classes) :], brief.seed)
-    state = store.get(Checkpoint, stage.number) or Checkpoint(round=0, weights=learner.to_vector())
-    link.ask({site: brief.replace(batches=numbers_of(site, stage.batches)) for site in trainers}, messages.Done)
+    learner, done = _first_weights(syllabus, architecture, brief.text_width)
+    state = Checkpoint(round=done, weights=learner.to_vector(), classes=syllabus.classes)
+    if not syllabus.taught:  # What was withdrawn came last, or the other batches' sites are away.
+        with syllabus.saving():
+            store.put(state, stage.number)
+        return Network.of(learner.network)
+    link.ask({site: brief.replace(batches=numbers_of(site, syllabus.taught)) for site in trainers}, messages.Done)
 
-    def screen(_: str, update: messages.Update) -> None:
-        screening.check_tensor("the change", update.change, len(state.weights))
+    def screen(site: str, update: messages.Update) -> None:
+        patients = sum(batch.patients for batch in syllabus.taught if batch.site == site)
+        steps = steps_in_a_round(patients, len(trainers), syllabus.settings)
+        screening.check_change(
+            update.change, len(state.weights), learning_rate(state.round + 1, syllabus.settings), steps
+        )
 
     for round_number in range(state.round + 1, syllabus.settings.rounds + 1):
         request = messages.Round(stage=stage.number, round=round_number, weights=state.weights)
         updates = link.ask(dict.fromkeys(trainers, request), messages.Update, screen)
         change = aggregation.average({site: update.change for site, update in updates.items()}, trainers)
-        state = Checkpoint(round=round_number, weights=state.weights + change)
-        store.put(state, stage.number)
+        state = state.replace(round=round_number, weights=state.weights + change)
+        with syllabus.saving():
+            store.put(state, stage.number)
         report(store, round=round_number)
         on_round(round_number)
     learner.load_vector(state.weights)
     return Network.of(learner.network)
+
+
+def _first_weights(syllabus: Syllabus, architecture: Architecture, text_width: int) -> tuple[Learner, int]:
+    """With the number of rounds that are done. A class goes when the only site that had it is lost."""
+    seed, store = syllabus.federation.seed, syllabus.store
+    stored = store.get(Checkpoint, syllabus.stage.number)
+    done, classes = stored.round if stored else 0, syllabus.old_classes
+    if stored:
+        classes = stored.classes or syllabus.classes
+    elif syllabus.previous and not syllabus.method.starts_over:
+        stored = store.require(Checkpoint, syllabus.previous.release)
+    learner = Learner.seeded(architecture, text_width, seed)
+    learner.network.grow(classes, seed)
+    if stored:
+        learner.load_vector(stored.weights)
+    learner.network.keep_rows([row for row, name in enumerate(classes) if name in syllabus.classes])
+    learner.network.grow([name for name in syllabus.classes if name not in classes], seed)
+    return learner, done
 
 
 def _brief(
@@ -83,6 +110,7 @@ def _brief(
         )
     return messages.Brief(
         stage=syllabus.stage.number,
+        lineage=syllabus.lineage,
         method=syllabus.federation.method,
         settings=syllabus.settings,
         seed=syllabus.federation.seed,
@@ -90,7 +118,7 @@ def _brief(
         classes=syllabus.classes,
         patients=syllabus.patients,
         batches=(),
-        sites=sites,
+        sites=max(sites, 1),
         prototypes=syllabus.prototypes() if syllabus.method.uses_text else None,
         population=population,
     )

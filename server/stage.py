@@ -13,10 +13,11 @@ from fedslide.common.statistics import BatchStatistics
 from fedslide.server import aggregation, calibration, screening
 from fedslide.server.assessment import assess, fitted
 from fedslide.server.class_means import drawn_references, with_class_means
-from fedslide.server.link import Link
+from fedslide.server.link import Cause, Link, Loss, SitesLostError
 from fedslide.server.moments import sum_moments
+from fedslide.server.release_gate import regressions
 from fedslide.server.rounds import train, trainers_of
-from fedslide.server.state import ReleaseNote, UsualDistance
+from fedslide.server.state import ReleaseNote, UsualDistance, Vouched
 from fedslide.server.syllabus import References, Syllabus, numbers_of, offers_of
 
 
@@ -25,11 +26,17 @@ class StageRun:
         self.syllabus, self.link, self.on_round = syllabus, link, on_round
         self.stage, self.store, self.method = syllabus.stage, syllabus.store, syllabus.method
 
-    def run(self) -> None:
+    def run(self) -> list[str]:
+        """Gives the reasons why the candidate was held back, or none if it is released."""
         syllabus = self.syllabus
         statistics = self._collect_statistics() if self.method.uses_statistics else []
         tasks = list(dict.fromkeys(name.task for name in syllabus.classes))
-        trainers = trainers_of(syllabus) if self.method.trains_network else {}
+        contributors = set(syllabus.previous.contributors if syllabus.previous else ())
+        if self.method.trains_network:
+            contributors |= {
+                *(trainers_of(syllabus) if syllabus.taught else ()),
+                *(name.site for name in self.stage.dropped),
+            }
         candidate = Model(
             method=syllabus.federation.method,
             release=self.stage.number,
@@ -39,7 +46,7 @@ class StageRun:
             classes=syllabus.classes,
             patients=syllabus.patients,
             batches=tuple(batch.name for batch in syllabus.batches),
-            contributors=tuple(sorted({*trainers, *(syllabus.previous.contributors if syllabus.previous else ())})),
+            contributors=tuple(sorted(contributors)),
             network=self._network(self.method.network, statistics) if self.method.network else None,
             closed_form=self._closed_form(statistics) if self.method.has_closed_form else None,
             shapes=tuple(
@@ -48,7 +55,7 @@ class StageRun:
         )
         if syllabus.uses_class_means and candidate.network:
             candidate = candidate.replace(network=self._with_class_means(candidate, candidate.network, statistics))
-        self._release(candidate)
+        return self._release(candidate)
 
     def _collect_statistics(self) -> list[BatchStatistics]:
         """Those of every batch so far. A site is asked only once for each."""
@@ -62,10 +69,23 @@ class StageRun:
         def screen(site: str, reply: messages.Description) -> None:
             screening.check_description(reply, offers_of(site, missing), self.syllabus.spec.width)
 
-        for site, reply in self.link.ask(requests, messages.Description, screen).items():
-            for number, statistics in zip(requests[site].batches, reply.statistics, strict=True):
-                self.store.put(statistics, f"{site}/{number}")
-        return [self.store.require(BatchStatistics, str(batch.name)) for batch in self.syllabus.batches]
+        replies = self.link.ask(requests, messages.Description, screen)
+        with self.syllabus.saving():
+            for site, reply in replies.items():
+                for number, statistics in zip(requests[site].batches, reply.statistics, strict=True):
+                    self.store.put(statistics, f"{site}/{number}")
+            found = [self.store.require(BatchStatistics, str(batch.name)) for batch in self.syllabus.batches]
+        by_batch = dict(zip((batch.name for batch in self.syllabus.batches), found, strict=True))
+        judged = (
+            []
+            if self.stage.relearns
+            else [b.name for b in self.stage.batches if not self.store.has(Vouched, str(b.name))]
+        )
+        if far := screening.outliers(by_batch, judged):
+            raise SitesLostError(
+                {name.site: Loss(Cause.UNUSABLE, f"sent statistics that {why}") for name, why in far.items()}
+            )
+        return found
 
     def _closed_form(self, statistics: list[BatchStatistics]) -> ClosedFormHead:
         syllabus = self.syllabus
@@ -96,16 +116,28 @@ class StageRun:
         means = [references.get(batch.name, syllabus.references(batch, width)) for batch in syllabus.batches]
         return with_class_means(network, syllabus.batches, means, syllabus.classes)
 
-    def _release(self, candidate: Model) -> None:
-        findings = assess(self.syllabus, candidate, self.link)
-        model, _ = fitted(self.syllabus, candidate, findings, self.link)
-        scores = {task.name: calibration.task_score(findings.scores, task.name, model.fusion) for task in model.tasks}
-        with self.store.transaction():
+    def _release(self, candidate: Model) -> list[str]:
+        syllabus, stage = self.syllabus, self.stage
+        findings = assess(syllabus, candidate, self.link)
+        model, tallies = fitted(syllabus, candidate, findings, self.link)
+        if worse := regressions(tallies):
+            return worse
+        inherited = self.store.require(ReleaseNote, stage.parent).dropped if stage.parent else ()
+        note = ReleaseNote(
+            number=stage.number,
+            batches=syllabus.batches,
+            scores={
+                task.name: calibration.task_score(findings.scores, task.name, model.fusion) for task in model.tasks
+            },
+            base=stage.base,
+            dropped=(*inherited, *stage.dropped),
+            remark="after a withdrawal" if stage.relearns else "",
+        )
+        with syllabus.saving():
             for name, means in findings.references.items():
-                self.store.put(References(means=means), str(name))
+                self.store.put(References(means=means, release=stage.number), str(name))
             for name, distance in findings.usual_distances.items():
-                self.store.put(UsualDistance(value=distance), str(name))
-            self.store.put(model, model.release)
-            self.store.put(
-                ReleaseNote(number=model.release, batches=self.syllabus.batches, scores=scores), model.release
-            )
+                self.store.put(UsualDistance(value=distance, release=stage.number), str(name))
+            self.store.put(model, stage.number)
+            self.store.put(note, stage.number)
+        return []

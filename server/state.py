@@ -1,6 +1,6 @@
 """The coordinator's plain records. They hold no tensors, so that reading them is quick."""
 
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from fedslide.common.batches import BatchName, Offer
 from fedslide.common.encoders.table import DEFAULT_TEXT_ENCODER
@@ -18,6 +18,8 @@ class Federation(Record):
     seed: int = 0
     text_encoder: str = DEFAULT_TEXT_ENCODER
     synthetic: bool = False
+    gated: bool = True
+    """A candidate that is clearly worse on an old task is held back."""
     origin: Origin | None = None
     """What batches' features must be made with. A simulation has checked its cohort beforehand."""
     spec: FeatureSpec | None = None
@@ -28,7 +30,9 @@ class Timing(Record):
     gather_seconds: NonNegativeFloat = 20
     """How long the first waiting batch waits for others."""
     patience_seconds: PositiveFloat = 600
-    """How long a stage waits for a site that has gone, before it starts over without it."""
+    """How long a stage waits for a site that has gone or that fails, before it goes on without it."""
+    quorum: float = Field(default=0.5, ge=0, le=1)
+    """The share of the sites with batches that a stage needs."""
     answer_seconds: PositiveFloat = 6 * 3600
     """The longest that a connected site may work on one request."""
 
@@ -63,12 +67,23 @@ class Stage(Record):
     batches: tuple[Contribution, ...]
     sites: tuple[str, ...]
     """Those that train and score: the batches' sites, and the other connected ones with earlier batches."""
+    base: int | None = None
+    """The release that it builds on, if not the one before. 0 is none."""
+    relearns: bool = False
+    """Its batches were released before, along with one that has been withdrawn."""
+    dropped: tuple[BatchName, ...] = ()
+    """Batches that reached the weights before their site was lost."""
+
+    @property
+    def parent(self) -> int:
+        return self.number - 1 if self.base is None else self.base
 
 
 class UsualDistance(Record):
     """How far a batch's patients were from their task's Gaussians in its own stage, relative to what those expected."""
 
     value: float
+    release: int
 
 
 class TaskScore(Record):
@@ -82,6 +97,46 @@ class ReleaseNote(Record):
     """All that the release holds, in order of site and number."""
     scores: dict[str, TaskScore | None]
     """By task; None where no site has enough validation patients."""
+    base: int | None = None
+    """The release that it descends from, if not the one before. 0 is none."""
+    dropped: tuple[BatchName, ...] = ()
+    """Batches that it does not hold, but that reached its weights."""
+    remark: str = ""
+
+    @property
+    def parent(self) -> int:
+        return self.number - 1 if self.base is None else self.base
+
+    @property
+    def reached_by(self) -> set[BatchName]:
+        return {*self.dropped, *(batch.name for batch in self.batches)}
+
+
+class Withdrawn(Record):
+    batch: BatchName
+
+
+class Hold(Record):
+    """A batch, or a whole site, that stays out of every stage until the consortium lead says otherwise."""
+
+    site: str
+    batch: int | None
+    task: str = ""
+    reason: str
+
+    @property
+    def name(self) -> str:
+        return self.site if self.batch is None else str(BatchName(self.site, self.batch))
+
+
+class Vouched(Record):
+    """The consortium lead has looked into a batch whose statistics were far from all others', and lets it in."""
+
+
+class Presence(Record):
+    """The sites that are waited for, because they have answered and have not been given up since."""
+
+    sites: frozenset[str] = frozenset()
 
 
 class Waiting(Record):

@@ -20,8 +20,10 @@ from fedslide.common.store import Store
 from fedslide.common.tasks.task import Task
 from fedslide.server.app import UNTIL_IDLE, build_server_app
 from fedslide.server.link import Connection
-from fedslide.server.state import Federation
+from fedslide.server.state import Federation, Timing
 from fedslide.simulations.grid import COORDINATOR_NODE, LocalGrid, context_of
+
+AT_ONCE = Timing(gather_seconds=0, patience_seconds=1e-9, quorum=0)
 
 
 class LocalFederation:
@@ -36,12 +38,16 @@ class LocalFederation:
     ) -> None:
         self._methods = {federation.method: method}
         self.store = Store()
-        self.store.put(federation)
+        # A baseline is there to show its forgetting, which the gate would hide.
+        self.store.put(federation.replace(gated=method.has_closed_form))
+        self.store.put(AT_ONCE)
         for task in tasks:
             self.store.put(task, task.name)
         self.ledgers: dict[str, Ledger] = {}
         self.secrets: dict[str, str] = {}
         """Sites' secrets. Those left out follow from the seed, so that a simulation repeats."""
+        self.impostors: dict[str, type[Site]] = {}
+        """Sites that misbehave, for tests and benchmarks."""
         self._roster: dict[str, Connection] = {}
         self._apps: dict[int, ClientApp] = {}
         self.grid = LocalGrid(self._apps)
@@ -59,7 +65,7 @@ class LocalFederation:
     def _join(self, name: str) -> None:
         store = Store()
         store.put(self._profile.replace(name=name))
-        site = Site(
+        site = self.impostors.get(name, Site)(
             store, self._methods, self.cache, self._device, self.secrets.get(name, f"{self._profile.seed} {name}")
         )
         node_id = COORDINATOR_NODE + len(self._apps) + 1
@@ -82,7 +88,10 @@ class LocalFederation:
 
     def settle(self, on_round: Callable[[int], None] = lambda _: None, away: Collection[str] = ()) -> Model | None:
         """Run until no batch waits, and give the newest release."""
-        roster = {site: None if site in away else connection for site, connection in self._roster.items()}
-        app = build_server_app(self.store, self._methods, lambda: roster, on_round)
+
+        def roster() -> dict[str, Connection | None]:
+            return {site: None if site in away else connection for site, connection in self._roster.items()}
+
+        app = build_server_app(self.store, self._methods, roster, on_round)
         app(self.grid, context_of(COORDINATOR_NODE, {UNTIL_IDLE: True}))
         return self.store.get(Model, self.store.last(Model))

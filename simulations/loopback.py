@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -23,10 +25,21 @@ def wait_for(condition: Callable[[], T | None], seconds: float = 180) -> T:
     return found
 
 
+def children_of(daemon: subprocess.Popen[bytes]) -> dict[str, int]:
+    """The process ids of a daemon's children, by the last part of their module's name. Linux only."""
+    found = {}
+    for pid in Path(f"/proc/{daemon.pid}/task/{daemon.pid}/children").read_text().split():
+        with suppress(OSError):  # It has just ended.
+            if module := re.search(r"daemon\.(\w+)", Path(f"/proc/{pid}/cmdline").read_text()):
+                found[module[1]] = int(pid)
+    return found
+
+
 class Loopback:
     """Daemons are known by their folders' names. Each one's output goes to `<name>.log`."""
 
     def __init__(self, root: Path, *init_options: object, launcher: Sequence[str] = ()) -> None:
+        self.run_options: dict[str, Sequence[str]] = {}
         self.root, self.folder, self.port = root, root / "coordinator", free_port()
         self.daemons: dict[str, subprocess.Popen[bytes]] = {}
         self._program = [*launcher, sys.executable, "-m", "fedslide"]
@@ -48,7 +61,7 @@ class Loopback:
     def start(self, *names: str, environment: Mapping[str, str] = {}) -> None:
         for name in names:
             with (self.root / f"{name}.log").open("ab") as log:
-                command = [*self._program, _side(name), "run", str(self.root / name)]
+                command = [*self._program, _side(name), "run", str(self.root / name), *self.run_options.get(name, ())]
                 self.daemons[name] = subprocess.Popen(
                     command, stdout=log, stderr=log, env={**os.environ, **environment}
                 )

@@ -47,6 +47,8 @@ class FoldResult(Record):
     thresholds: Thresholds | None
     calibrated: bool
     withheld: tuple[WithheldClass, ...]
+    held: dict[str, str]
+    """The sites and batches that the coordinator set aside or held back, with its reasons."""
     seconds: float
     peak_megabytes: float | None
     peak_gpu_megabytes: float | None

@@ -180,6 +180,8 @@ def _run(trials: Sequence[Trial], saved: SavedRuns, devices: Sequence[torch.devi
         saved.save(trial, outcome, models)
         done[left[position]] = outcome
         say(f"{trial.variant.name}, fold {trial.fold}: ACC {result.metrics['acc']:.1f} in {result.seconds:.0f} s")
+        for name, reason in result.held.items():
+            say(f"  {name} was held: {reason}.")
     return [done[index] for index in range(len(trials))]
 
 

@@ -18,7 +18,7 @@ from fedslide.common.learner import Learner
 from fedslide.common.model import Model
 from fedslide.common.tasks.task import Task
 from fedslide.common.tensor_records import TensorRecord
-from fedslide.server.state import Federation
+from fedslide.server.state import Federation, Hold
 from fedslide.simulations.federation import LocalFederation
 from fedslide.simulations.peak_memory import peak_gpu_megabytes, peak_megabytes, reset_peak
 from fedslide.simulations.results import FoldResult, Prediction, WithheldClass
@@ -27,7 +27,7 @@ from fedslide.simulations.timeline import Moment
 from fedslide.simulations.variants import Variant
 
 EVERYONE = ""
-NOTHING_LEAVES = Policy(min_patients=1, patients_per_direction=1, mean_noise=0)
+NOTHING_LEAVES = Policy(min_patients=1, patients_per_direction=2)
 """For learning inside one site."""
 
 
@@ -118,6 +118,7 @@ def run_trial(
             for site, ledger in sorted(federation.ledgers.items())
             for entry in ledger.withheld()
         ),
+        held={hold.name: hold.reason for federation in federations for hold in federation.store.all(Hold)},
         seconds=time.perf_counter() - started,
         peak_megabytes=peak_megabytes(),
         peak_gpu_megabytes=peak_gpu_megabytes(device),

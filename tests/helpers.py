@@ -3,7 +3,6 @@
 import csv
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
 
@@ -73,14 +72,6 @@ def slide(patient, label="LUAD", task="nsclc", number=0):
         label=label,
         path=f"{patient}{task}{label}{number}",
     )
-
-
-def children_of(daemon):
-    return [int(pid) for pid in Path(f"/proc/{daemon.pid}/task/{daemon.pid}/children").read_text().split()]
-
-
-def child_named(daemon, name):
-    return next(pid for pid in children_of(daemon) if f"daemon.{name}" in Path(f"/proc/{pid}/cmdline").read_text())
 
 
 def site_cohort(cohort, folder, site):

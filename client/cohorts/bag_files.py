@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedslide.common import limits
 from fedslide.common.bags import Bag, scale_rows
 from fedslide.common.errors import InputError
 from fedslide.common.feature_spec import FeatureSpec, Origin
@@ -54,17 +55,35 @@ def _read_hdf5(path: Path) -> tuple[Array, Array | None, Origin | None]:
         if features is None:
             raise InputError(f"{path} has no dataset called features. It holds: {', '.join(file) or 'nothing'}.")
         patches, spec = file.get("patch_features"), file.attrs.get("feature_spec")
+        for dataset in (features, patches):
+            _check_size(path, getattr(dataset, "shape", ()))
         origin = FeatureSpec.from_bytes(spec.encode()) if spec else None
         return np.asarray(features[()]), None if patches is None else np.asarray(patches[()]), origin
 
 
 def _read_torch(path: Path) -> tuple[Array, None, None]:
+    _check_size(path, (1, path.stat().st_size // 8, 1))
     # weights_only refuses every pickled object but tensors and plain containers.
-    return torch.load(path, map_location="cpu", weights_only=True).detach().float().numpy(), None, None
+    rows = torch.load(path, map_location="cpu", weights_only=True)
+    _check_size(path, rows.shape)
+    return rows.detach().float().numpy(), None, None
 
 
 def _read_numpy(path: Path) -> tuple[Array, None, None]:
-    return np.load(path, allow_pickle=False).view(np.ndarray), None, None
+    rows = np.load(path, mmap_mode="r", allow_pickle=False)
+    _check_size(path, rows.shape)
+    return np.array(rows), None, None
+
+
+def _check_size(path: Path, shape: tuple[int, ...]) -> None:
+    """Before the values are read, since a small file can declare a huge array."""
+    if shape and (
+        shape[0] > limits.BAG_ROWS or shape[-1] > limits.FEATURE_WIDTH or math.prod(shape) > limits.BAG_NUMBERS
+    ):
+        raise InputError(
+            f"{path} is over the limits on a bag: {limits.BAG_ROWS:,} rows, {limits.FEATURE_WIDTH:,} features to a row "
+            f"and {limits.BAG_NUMBERS:,} numbers. Check that rows are regions, or extract it with larger ones."
+        )
 
 
 READERS = {".pt": _read_torch, ".npy": _read_numpy}

@@ -4,9 +4,11 @@ import csv
 import io
 import re
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedslide.common import limits
 from fedslide.common.errors import InputError, refuse
 from fedslide.common.tasks.task import plain
 
@@ -61,6 +63,7 @@ def find_table(cohort: Path) -> Path:
 
 def read_label_table(path: Path, required: tuple[str, ...] = REQUIRED) -> LabelTable:
     try:
+        _check_size(path)
         readings = _sheets(path) if path.suffix.lower() == ".xlsx" else _splits(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the file and its permissions.") from None
@@ -70,6 +73,17 @@ def read_label_table(path: Path, required: tuple[str, ...] = REQUIRED) -> LabelT
             if set(required) <= set(columns := _columns(cells)):
                 return _table(path, columns, lines[index:])
     raise InputError(f"{path} has no header row with the columns {' and '.join(required)}. Add or rename them.")
+
+
+def _check_size(path: Path) -> None:
+    size = path.stat().st_size
+    if zipfile.is_zipfile(path):  # A workbook's XML is about ten times as long as the same table's CSV.
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as workbook:
+            size = max(size, sum(part.file_size for part in workbook.infolist()) // 10)
+    if size > limits.TABLE_BYTES:
+        raise InputError(
+            f"{path} is over the limit of {limits.TABLE_BYTES >> 20} MB for a table. Remove spare columns."
+        )
 
 
 def _splits(path: Path) -> list[Cells]:
@@ -108,6 +122,8 @@ def _columns(header: list[str]) -> list[str]:
 
 def _table(path: Path, columns: list[str], lines: Cells) -> LabelTable:
     (header_row, header), *body = lines
+    if len(body) > limits.TABLE_ROWS:
+        raise InputError(f"{path} is over the limit of {limits.TABLE_ROWS:,} rows. Split the cohort.")
     problems = [
         f"{path}, row {header_row}: two columns are called {name}. Rename or remove one."
         for name in sorted({name for name in columns if name and columns.count(name) > 1})

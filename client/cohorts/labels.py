@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.errors import refuse, suggest
+from fedslide.common import limits
+from fedslide.common.errors import InputError, refuse, suggest
 from fedslide.common.tasks.task import Subtype, Task, find_task, plain
 
 UNNAMED_TASK = "task"
@@ -38,6 +39,10 @@ def resolve_labels(slides: Sequence[Slide], tasks: Sequence[Task]) -> list[Slide
 def infer_tasks(slides: Sequence[Slide]) -> list[Task]:
     """Tasks as a table spells them, in order of first appearance."""
     tasks = []
+    if (count := len({(plain(slide.task), plain(slide.label)) for slide in slides})) > limits.CLASSES:
+        raise InputError(
+            f"The table has {count:,} classes, and the limit is {limits.CLASSES:,}. Check its label column."
+        )
     for name in usual_spellings(slide.task or UNNAMED_TASK for slide in slides).values():
         labels = usual_spellings(slide.label for slide in slides if plain(slide.task or UNNAMED_TASK) == plain(name))
         classes = {label: Subtype() for label in sorted(labels.values())}

@@ -14,18 +14,18 @@ from fedslide.common.progress import tracked
 from fedslide.common.state_folder import PRIVATE
 
 
-def keep_bags(site: Path, slides: Sequence[Slide]) -> list[Slide]:
+def keep_bags(site: Path, slides: Sequence[Slide], copy: bool = True) -> list[Slide]:
     """A bag is named by its features. So none is ever overwritten, and a slide is known again under any id."""
     folder, kept = make_folder(site / BAGS, mode=0o700), []
     for slide in tracked(slides, "Copying bags"):
         source = Path(slide.path)
         bag, spec = read_bag(source)
         name = hashlib.sha256(bag.regions.numpy().tobytes() + str(spec.patches).encode()).hexdigest()[:32]
-        copy = next((path for suffix in BAG_SUFFIXES if (path := folder / f"{name}{suffix}").exists()), None)
-        if copy is None:
-            copy = folder / f"{name}{source.suffix.lower()}"
-            with written_aside(copy) as aside:
+        own = next((path for suffix in BAG_SUFFIXES if (path := folder / f"{name}{suffix}").exists()), None)
+        path = own or folder / f"{name}{source.suffix.lower()}"
+        if copy and not own:
+            with written_aside(path) as aside:
                 aside.touch(mode=PRIVATE)
                 shutil.copyfile(source, aside)
-        kept.append(slide.replace(path=str(copy.relative_to(site))))
+        kept.append(slide.replace(path=str(path.relative_to(site))))
     return kept

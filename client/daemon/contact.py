@@ -33,6 +33,10 @@ def greet(site: SiteFolder, timeout: float = 10) -> Catalogue:
             received = time.time()
     except httpx.HTTPError as error:
         raise _unreachable(address, error) from None
+    if answer.status_code == httpx.codes.TOO_MANY_REQUESTS:
+        raise ContactError(
+            "coordinator", f"The coordinator at {address} has had too many requests from here. Wait a minute."
+        )
     try:
         stated = answer.raise_for_status().json()
         theirs = str(stated["software"])

@@ -13,6 +13,7 @@ from fedslide.client.daemon.bags import keep_bags
 from fedslide.client.daemon.contact import ContactError, greet
 from fedslide.client.daemon.extractor import Intake, pending
 from fedslide.client.daemon.folder import SiteFolder
+from fedslide.client.daemon.preview import Preview, preview_of
 from fedslide.client.listing import is_bag
 from fedslide.client.slides.scan import Scan
 from fedslide.common.errors import InputError, refuse, suggest
@@ -28,6 +29,7 @@ class Added(NamedTuple):
     already_there: int
     repeat_patients: int
     """New slides of patients who are in a batch already. They are set aside."""
+    preview: Preview | None
 
 
 def add_cohort(
@@ -37,7 +39,9 @@ def add_cohort(
     features_from: str | None = None,
     one_slide_per_patient: bool = False,
     new_classes: Sequence[str] = (),
+    preview: bool = False,
 ) -> Added:
+    """With `preview` nothing is stored, and the answer says what would be sent."""
     cohort = Cohort(data)
     if not cohort.has("patient_id") and not one_slide_per_patient:
         raise InputError(
@@ -57,15 +61,18 @@ def add_cohort(
     fresh = [slide for slide in slides if (slide.slide_id, slide.patient) not in known]
     refuse(
         [
-            f"{slide.place}: this slide is in a batch as {old.class_name}, which cannot change. Remove the row."
+            f"{slide.place}: this slide is in a batch as {old.class_name}, which cannot change. Remove the row, "
+            "or take that batch back with `fedslide site withdraw`."
             for slide in slides
             if (old := known.get((slide.slide_id, slide.patient))) and old.class_name != slide.class_name
         ]
     )
+    spec = None
     to_extract = bool(fresh) and not is_bag(fresh[0].path)
     if to_extract:
         _check_slides(site, fresh)
-        site.store.append(Intake(task=name, slides=tuple(fresh)))
+        if not preview:
+            site.store.append(Intake(task=name, slides=tuple(fresh)))
     elif fresh:
         spec = check_bags(fresh, features_from)
         if spec.encoder is None:
@@ -75,11 +82,20 @@ def add_cohort(
             )
         if fault := spec.mismatch(site.expected):
             raise InputError(f"The bags in {data} have {fault} in this federation. Add the slides, or bags that match.")
-        fresh = keep_bags(site.path, fresh)
-        site.ledger.add(name, fresh, spec)
+        fresh = keep_bags(site.path, fresh, copy=not preview)
+        if not preview:
+            site.ledger.add(name, fresh, spec)
     paths = {slide.path for slide in batched}
     repeats = sum(slide.patient in sent or slide.path in paths for slide in fresh)
-    return Added(name, len(fresh), len(patients_of(fresh)), to_extract, len(slides) - len(fresh), repeats)
+    return Added(
+        name,
+        len(fresh),
+        len(patients_of(fresh)),
+        to_extract,
+        len(slides) - len(fresh),
+        repeats,
+        preview_of(site, name, fresh, spec) if preview else None,
+    )
 
 
 def _of_task(cohort: Cohort, name: str, heard: Task | None, new_classes: Sequence[str]) -> list[Slide]:

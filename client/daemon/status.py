@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fedslide.client.daemon.extractor import EXTRACTING, Intake
 from fedslide.client.daemon.folder import SiteFolder, Trouble
-from fedslide.client.state import Batch, Progress, Seal
+from fedslide.client.state import Batch, Notices, Progress, Seal, TakenBack
 from fedslide.common.records import Record
 from fedslide.common.supervisor import daemon_is_running
 
@@ -36,6 +36,8 @@ class Status(Record):
     round: int | None
     batches: tuple[BatchStatus, ...]
     waiting: tuple[WaitingStatus, ...]
+    notices: tuple[str, ...]
+    """From the coordinator."""
     problems: tuple[str, ...]
 
 
@@ -61,6 +63,7 @@ def read_status(site: SiteFolder) -> Status:
         round=progress.round if in_stage else None,
         batches=tuple(_batches(site, progress)),
         waiting=tuple(waiting),
+        notices=(store.get(Notices) or Notices()).texts,
         problems=(*(trouble.text for trouble in store.all(Trouble)), *_left_out(intakes)),
     )
 
@@ -86,4 +89,7 @@ def _batches(site: SiteFolder, progress: Progress) -> Iterator[BatchStatus]:
             state = f"in release {seal.release}"
         else:
             state = f"in stage {progress.stage}" if batch.number in progress.batches else "waiting for a stage"
+        yield BatchStatus(number=batch.number, task=batch.task, patients=batch.offer().patients, state=state)
+    for index, batch in enumerate(record.batch for record in site.store.all(TakenBack)):
+        state = "taken back" if index < progress.told_taken_back else "taken back; the coordinator has yet to hear"
         yield BatchStatus(number=batch.number, task=batch.task, patients=batch.offer().patients, state=state)

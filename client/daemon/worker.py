@@ -27,7 +27,7 @@ def main(folder: Path, port: int, secret_file: Path, device: str) -> None:
 
     def note_trouble(error: Exception) -> None:
         when = time.strftime("%Y-%m-%d %H:%M:%S")
-        site.store.put(Trouble(text=f"At {when} a request failed: {error!r}"), "request")
+        site.store.put(Trouble(text=f"At {when} a request failed: {type(error).__name__}: {error}"), "request")
 
     app = build_client_app(
         Site(site.store, METHODS, Cache(), choose_devices(device)[0], site.secret, site.path), note_trouble

@@ -13,6 +13,7 @@ import openslide
 import tifffile
 
 from fedslide.client.slides.levels import Level, OpenSlideHandle, OpenSlideLevel, Pixels, StoredTiles
+from fedslide.common import limits
 from fedslide.common.errors import InputError
 from fedslide.common.tilings import check_mpp, is_plausible_mpp
 
@@ -43,6 +44,8 @@ class Scan:
                 "that OpenSlide reads: copy or export it again."
             ) from None
         slide = handle.slide
+        if max(slide.dimensions) > limits.SLIDE_SIDE:
+            raise InputError(f"{path} is over the limit of {limits.SLIDE_SIDE:,} pixels a side. Export it in parts.")
         self.mpp = (check_mpp(mpp, path),) * 2 if mpp is not None else _stated_mpp(slide.properties, path)
         """Microns to a level-0 pixel, across and down."""
         whole = dict(zip(Box._fields, (0, 0, *slide.dimensions), strict=True))

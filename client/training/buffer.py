@@ -63,6 +63,15 @@ class Shelf(TensorRecord):
     def __len__(self) -> int:
         return len(self.keys)
 
+    def without(self, slides: Sequence[Slide]) -> Self:
+        """As if these slides of its class had never been offered, except that what they pushed out stays out."""
+        rows = ~torch.isin(
+            self.patients, torch.tensor([derive_seed(slide.patient) for slide in slides], dtype=torch.long)
+        )
+        fields, seen = {name: getattr(self, name)[rows] for name in ROW_FIELDS}, self.seen - len(slides)
+        fields["slides"] = fields["slides"].unique_consecutive(return_inverse=True)[1]
+        return self.replace(seen=seen, regions_seen=self.regions_seen * seen // self.seen, **fields)
+
     def trimmed(self, quota: int) -> Self:
         rows = self.keys.argsort(stable=True)[:quota].sort().values
         return self.replace(**{name: getattr(self, name)[rows] for name in ROW_FIELDS})

@@ -1,6 +1,6 @@
 """What a site keeps of slides that are being sealed: regions for BuRo, and whatever the method asks for."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import cast
 
@@ -56,6 +56,16 @@ class Keeper:
 
     def shelves(self, batches: Sequence[Batch], network: Classifier, settings: Settings, seed: int) -> list[Shelf]:
         return restock(self._store.all(Shelf), self._offered(batches, network, seed), settings.buffer_regions)
+
+    def put(self, shelves: Iterable[Shelf]) -> None:
+        for shelf in shelves:
+            self._store.put(shelf, repr(tuple(shelf.name)))
+
+    def forget(self, batches: Sequence[Batch]) -> None:
+        for shelf in self._store.all(Shelf):
+            if slides := [slide for batch in batches for slide in batch.training if slide.class_name == shelf.name]:
+                self._store.delete(Shelf, repr(tuple(shelf.name)))
+                self.put([shelf.without(slides)] if len(slides) < shelf.seen else [])
 
     def _offered(self, batches: Sequence[Batch], network: Classifier, seed: int) -> Iterator[Shelf]:
         for batch in batches:

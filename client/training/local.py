@@ -1,7 +1,5 @@
 """One round of training at one site."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,16 +9,11 @@ from fedslide.client.training.sampling import regions_per_bag, replay_schedule, 
 from fedslide.client.training.step import RoundState, SiteStep
 from fedslide.common.methods.protocol import Method
 from fedslide.common.networks import threads_for
-from fedslide.common.settings import Settings
+from fedslide.common.schedule import learning_rate
 
 MAX_GRADIENT_NORM = 5.0
 # Adam's usual 1e-8 turns the rounding noise of a near-zero gradient into a full step.
 EPSILON = 1e-6
-
-
-def learning_rate(round_number: int, settings: Settings) -> float:
-    """A cosine decay over the stage's rounds, which count from 1."""
-    return settings.learning_rate * (1 + math.cos(math.pi * (round_number - 1) / settings.rounds)) / 2
 
 
 def train_round(material: Material, method: Method, weights: Tensor, round_number: int, seed: int) -> Tensor:

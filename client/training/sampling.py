@@ -14,6 +14,7 @@ from torch import Tensor
 from fedslide.client.training.buffer import Shelf
 from fedslide.common.bags import Bag
 from fedslide.common.devices import sent
+from fedslide.common.schedule import steps_in_a_round
 from fedslide.common.settings import Settings
 
 
@@ -38,7 +39,7 @@ def pick(available: int, count: int, rng: Generator, start: int = 0) -> Tensor:
 def schedule(slides: int, sites: int, settings: Settings, rng: Generator) -> list[list[int]]:
     """Each step's slides. Every slide is seen in every round, so that an update sums over the whole batch."""
     size = min(settings.bags_per_step, slides)
-    steps = math.ceil(max(settings.min_steps / sites, settings.local_epochs * slides / settings.bags_per_step))
+    steps = steps_in_a_round(slides, sites, settings)
     epochs = math.ceil(steps * size / max(slides, 1))
     order = [index for _ in range(epochs) for index in rng.permutation(slides).tolist()]
     return [order[step * size : (step + 1) * size] for step in range(steps)]

@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
+from fedslide.common import limits
 from fedslide.common.errors import InputError, suggest
 from fedslide.common.records import Record
 
@@ -36,7 +37,7 @@ class Task(Record):
     name: Text
     spellings: tuple[Text, ...] = ()
     negatives: tuple[Text, ...] = ("fat", "connective tissue", "necrosis")
-    classes: dict[Text, Subtype] = Field(min_length=1)
+    classes: dict[Text, Subtype] = Field(min_length=1, max_length=limits.CLASSES)
 
     @model_validator(mode="after")
     def _spellings_name_one_class(self) -> Self:

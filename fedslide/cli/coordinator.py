@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from fedslide.cli.options import Changes, Encoder, FeaturesFrom, InputSize, Json, Macenko, Seed, Tiling, parse_changes
+from fedslide.cli.options import (
+    Changes,
+    Encoder,
+    FeaturesFrom,
+    InputSize,
+    Json,
+    Macenko,
+    Seed,
+    Tiling,
+    given,
+    parse_changes,
+)
 from fedslide.cli.output import print_section
 from fedslide.common.errors import InputError
 
@@ -22,11 +33,15 @@ Answer = Annotated[
     float | None,
     typer.Option("--longest-answer", metavar="SECONDS", help="How long a site may work on one request. At first 6 h."),
 ]
+Quorum = Annotated[
+    float | None, typer.Option(metavar="SHARE", help="The share of sites that a stage needs. At first 0.5.")
+]
 
 
-def _timing(gather: float | None, patience: float | None, answer: float | None) -> dict[str, object]:
-    given = {"gather_seconds": gather, "patience_seconds": patience, "answer_seconds": answer}
-    return {name: seconds for name, seconds in given.items() if seconds is not None}
+def _timing(
+    gather: float | None, patience: float | None, answer: float | None, quorum: float | None
+) -> dict[str, object]:
+    return given(gather_seconds=gather, patience_seconds=patience, answer_seconds=answer, quorum=quorum)
 
 
 @app.command()
@@ -46,6 +61,7 @@ def init(
     gather: Gather = None,
     patience: Patience = None,
     answer: Answer = None,
+    quorum: Quorum = None,
     certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="The institution's own certificate.")] = None,
     key: Annotated[Path | None, typer.Option(metavar="FILE", help="That certificate's key.")] = None,
     authority: Annotated[
@@ -60,7 +76,7 @@ def init(
     if own is None and (authority or certificate or key):
         raise InputError("Give --certificate, --key and --authority together, or none of them.")
     origin = choose_origin(encoder, features_from, tiling, macenko, input_size)
-    settings, timing = parse_changes(changes), _timing(gather, patience, answer)
+    settings, timing = parse_changes(changes), _timing(gather, patience, answer, quorum)
     invitation = create(
         folder, address, origin, method=method, changes=settings, seed=seed, timing=timing, own_certificates=own
     )
@@ -95,13 +111,14 @@ def run(
     gather: Gather = None,
     patience: Patience = None,
     answer: Answer = None,
+    quorum: Quorum = None,
 ) -> None:
     """Serve the federation until stopped."""
     from fedslide.common.supervisor import start_logging
     from fedslide.server.daemon.run import run
 
     start_logging()
-    run(folder, listen, _timing(gather, patience, answer))
+    run(folder, listen, _timing(gather, patience, answer, quorum))
 
 
 @app.command()
@@ -127,11 +144,17 @@ def status(folder: Folder, json: Json = False) -> None:
     ]
     print_section(("Site", "State", "Key"), states)
     print_section(("Waiting", "Task", "Why"), [(entry.site, entry.task, entry.reason) for entry in found.waiting])
+    print_section(("Held, until `retry`", "Task", "Why"), [(hold.name, hold.task, hold.reason) for hold in found.held])
+    remarks = [(release.number, release.remark) for release in found.releases if release.remark]
+    remarks += [
+        (r.number, f"still holds the withdrawn {', '.join(r.withdrawn)}") for r in found.releases if r.withdrawn
+    ]
+    print_section(("Release", "Note"), sorted(remarks))
     scores = [
         (
             release.number,
             task,
-            score if isinstance(score, str) else f"{score.accuracy:.1%} of {score.patients} patients",
+            f"unchecked: {score}" if isinstance(score, str) else f"{score.accuracy:.1%} of {score.patients} patients",
         )
         for release in found.releases
         for task, score in release.scores.items()
@@ -158,3 +181,41 @@ def revoke(folder: Folder, site: str) -> None:
 
     revoke(folder, site)
     print(f"Revoked {site}.")
+
+
+@app.command()
+def withdraw(folder: Folder, site: str) -> None:
+    """Shut a site out, and take all that it has taught out of the model."""
+    from fedslide.server.daemon.folder import withdraw
+
+    releases = withdraw(folder, site)
+    print(f"Withdrew {site}, and deleted its statistics and references.")
+    if releases:
+        print(f"Releases that still hold it: {', '.join(map(str, releases))}. `run` makes one without it.")
+
+
+@app.command()
+def rollback(folder: Folder, release: int) -> None:
+    """Return to an earlier release. The sites follow, and later batches are held."""
+    from fedslide.server.daemon.folder import roll_back
+
+    print(f"Release {roll_back(folder, release)} is release {release} again. `status` lists the batches now held.")
+
+
+@app.command()
+def retry(
+    folder: Folder, names: Annotated[list[str] | None, typer.Argument(metavar="[SITE_OR_BATCH]...")] = None
+) -> None:
+    """Let held sites or batches, such as North/2, into the next stage. Without names, all of them."""
+    from fedslide.server.daemon.folder import retry
+
+    print(f"No longer held: {', '.join(retry(folder, names or ()))}.")
+
+
+@app.command()
+def backup(folder: Folder, out: Annotated[Path, typer.Option(metavar="DIR2", help="A new folder.")]) -> None:
+    """Copy the folder, whether or not the daemon runs. To restore, run the coordinator on the copy."""
+    from fedslide.server.daemon.folder import back_up
+
+    back_up(folder, out)
+    print(f"Copied to {out}. It holds the coordinator's key: protect it like the original.")

@@ -47,7 +47,7 @@ def main() -> None:
         print(f"The state cannot be read or written ({error}). Check the disk's free space.", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.EISDIR):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EISDIR):
             raise
         print(
             f"{error.filename or 'A file'}: {error.strerror}. Put that right, and run the command again.",

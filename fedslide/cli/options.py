@@ -39,3 +39,7 @@ def parse_changes(changes: list[str] | None) -> dict[str, str]:
     if malformed := [change for change in changes or () if "=" not in change]:
         raise InputError(f"--set {malformed[0]} has no value. Write it like --set rounds=10.")
     return dict(change.split("=", 1) for change in changes or ())
+
+
+def given(**values: object) -> dict[str, object]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numbers_from: int | None = None) -> None:
     """Aligned columns that are never cut short, and that pipe and paste as they look."""
-    lines = [list(headings), *([str(cell) for cell in row] for row in rows)]
+    lines = [list(headings), *([_harmless(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = (
@@ -13,6 +13,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numbe
             for index, (cell, width) in enumerate(zip(line, widths, strict=True))
         )
         print("  ".join(cells).rstrip())
+
+
+def _harmless(text: str) -> str:
+    """Some text comes from the other side of the network, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def print_section(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

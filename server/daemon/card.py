@@ -1,15 +1,17 @@
 """The model card that goes with an exported release. It says nothing of what a site withheld."""
 
 from collections import Counter
+from collections.abc import Sequence
 
+from fedslide.common.batches import BatchName
 from fedslide.common.encoders.table import ENCODERS
 from fedslide.common.model import Model
 from fedslide.common.pages import render_page
 from fedslide.common.tables import Cell, Estimate, Table
-from fedslide.server.state import Federation, ReleaseNote
+from fedslide.server.state import ReleaseNote
 
 
-def render_card(model: Model, note: ReleaseNote, federation: Federation) -> str:
+def render_card(model: Model, note: ReleaseNote, withdrawn: Sequence[BatchName]) -> str:
     sites_with = Counter(
         name for name, _ in {((b.offer.task, label), b.site) for b in note.batches for label in b.offer.patients}
     )
@@ -21,7 +23,7 @@ def render_card(model: Model, note: ReleaseNote, federation: Federation) -> str:
             task,
             score.patients if score else 0,
             Estimate(100 * score.accuracy if score else None),
-            "" if score else "too few patients",
+            "" if score else "unchecked: too few patients",
         ]
         for task, score in note.scores.items()
     ]
@@ -34,7 +36,8 @@ def render_card(model: Model, note: ReleaseNote, federation: Federation) -> str:
         "fedslide.server",
         "card.html.jinja",
         model=model,
-        federation=federation,
+        note=note,
+        withdrawn=withdrawn,
         licence=encoder.licence if encoder else "not known to fedslide; ask the encoder's maker",
         classes=Table(["Task", "Class", "Training patients", "Sites"], classes),
         scores=Table(["Task", "Validation patients", "ACC", "Note"], scores),

@@ -1,20 +1,22 @@
 """What a consortium lead does to a coordinator's folder. All of it works whether or not the daemon runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fedslide.common import limits
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import DEFAULT_ENCODER, LOCAL, text_side
 from fedslide.common.errors import InputError, look_up, refuse
 from fedslide.common.feature_spec import Origin
-from fedslide.common.files import make_folder, write_file
+from fedslide.common.files import make_folder, write_file, written_aside
 from fedslide.common.identity import canonical
 from fedslide.common.joining import Invitation, JoinRequest, fingerprint, split_address
 from fedslide.common.state_folder import PRIVATE, new_folder, open_store, state_file
 from fedslide.common.store import Store
 from fedslide.common.tasks.task import ClassName, Task, load_task, plain
+from fedslide.server import history
 from fedslide.server.daemon.certificates import make_certificates, read_certificates
-from fedslide.server.state import Federation, Member, ReleaseNote, Stage, Timing
+from fedslide.server.state import Federation, Hold, Member, ReleaseNote, Timing, Vouched
 
 SIDE = "coordinator"
 CERTIFICATE, KEY, INVITATION = "certificate.pem", "key.pem", "invitation.toml"
@@ -79,13 +81,12 @@ def admit(folder: Path, request_file: Path) -> Member:
     except ValueError as error:
         raise InputError(f"{request_file}: public_key: {error}. Ask the site for the file again.") from None
     with store.transaction():
-        contributors = {batch.site for stage in store.all(Stage) for batch in stage.batches}
         for other in store.all(Member):
             same_name, same_key = plain(other.name) == plain(member.name), other.public_key == member.public_key
             if same_key and other.name != member.name:
                 raise InputError(f"The key in {request_file} is already {other.name}'s. Each site needs its own.")
             # A new folder numbers its batches from 1 again, which would be taken for the old site's.
-            if same_name and not same_key and (not other.revoked or other.name in contributors):
+            if same_name and not same_key and (not other.revoked or history.batches_of(store, other.name)):
                 raise InputError(
                     f"The name {other.name} is taken by a site with another key. Ask for a request under a new name."
                 )
@@ -96,11 +97,55 @@ def admit(folder: Path, request_file: Path) -> Member:
 
 
 def revoke(folder: Path, site: str) -> None:
-    store = open_store(folder, SIDE)
+    _revoke(open_store(folder, SIDE), site)
+
+
+def _revoke(store: Store, site: str) -> None:
     members = {member.name: member for member in store.all(Member)}
     if not members:
         raise InputError(f"There is no site {site!r}: none has been admitted.")
     store.put(look_up(members, site, "site").replace(revoked=True), site)
+
+
+def withdraw(folder: Path, site: str) -> list[int]:
+    """Revoke a site and take it out of the model. Gives the releases that still hold it."""
+    store = open_store(folder, SIDE)
+    with store.transaction():
+        _revoke(store, site)
+        names = history.batches_of(store, site)
+        history.withdraw(store, names)
+        store.delete(Hold, site)
+    return [note.number for note in store.all(ReleaseNote) if any(name.site == site for name in note.reached_by)]
+
+
+def roll_back(folder: Path, release: int) -> int:
+    return history.roll_back(open_store(folder, SIDE), release)
+
+
+def retry(folder: Path, names: Sequence[str]) -> list[str]:
+    """Lift the holds on these sites or batches, or on all. Gives those lifted."""
+    store = open_store(folder, SIDE)
+    with store.transaction():
+        holds = store.all(Hold)
+        if not holds:
+            raise InputError("Nothing is held.")
+        for name in names:
+            look_up({key: None for hold in holds for key in (hold.site, hold.name)}, name, "held site or batch")
+        lifted = [hold for hold in holds if not names or hold.site in names or hold.name in names]
+        for hold in lifted:
+            store.delete(Hold, hold.name)
+            for batch in history.batches_of(store, hold.site) if hold.batch is None else ():
+                store.put(Vouched(), str(batch))
+    return [hold.name for hold in lifted]
+
+
+def back_up(folder: Path, out: Path) -> None:
+    store = open_store(folder, SIDE)
+    with new_folder(out):
+        for name in (CERTIFICATE, KEY, INVITATION):
+            write_file(out / name, (folder / name).read_bytes(), PRIVATE)
+        with written_aside(state_file(out, SIDE)) as aside:
+            store.copy_to(aside)
 
 
 def add_task(folder: Path, name_or_file: str) -> Task:
@@ -117,6 +162,11 @@ def add_task(folder: Path, name_or_file: str) -> Task:
             )
         elif shared := [name for name in (task.name, *task.spellings) if other.is_called(name)]:
             raise InputError(f"{name_or_file}: {shared[0]!r} already names the task {other.name}. Choose another name.")
+    if (
+        sum(len(other.classes) for other in store.all(Task) if other.name != task.name) + len(task.classes)
+        > limits.CLASSES
+    ):
+        raise InputError(f"{name_or_file} would take the federation over its limit of {limits.CLASSES:,} classes.")
     from fedslide.common.methods.table import METHODS
     from fedslide.server.prototypes import prototype_buffer
 
@@ -136,6 +186,12 @@ def export(folder: Path, out: Path, release: int | None = None) -> int:
         raise InputError("There is no release yet. `fedslide coordinator status` says what the first one waits for.")
     if release is not None and not 1 <= release <= newest:
         raise InputError(f"There is no release {release}. Choose one from 1 to {newest}.")
+    gone = history.withdrawn_in(store, store.require(ReleaseNote, release or newest))
+    if gone and release is None:
+        raise InputError(
+            f"Release {newest} still holds {', '.join(map(str, gone))}, which was withdrawn. Let `fedslide coordinator "
+            "run` make the next release, or name this one with --release."
+        )
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give a file's name, such as {out / 'model.safetensors'}.")
     from fedslide.common.model import Model
@@ -144,7 +200,7 @@ def export(folder: Path, out: Path, release: int | None = None) -> int:
     make_folder(out.parent)
     model = store.require(Model, release or newest)
     model.save(out)
-    write_file(card_file(out), render_card(model, store.require(ReleaseNote, model.release), store.require(Federation)))
+    write_file(card_file(out), render_card(model, store.require(ReleaseNote, model.release), gone))
     return model.release
 
 

@@ -17,11 +17,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from fedslide.common import limits
 from fedslide.common.flower_private import Control, deactivation
 from fedslide.common.identity import signer
 from fedslide.common.joining import GREETING_PATH, Greeting, software, split_address
 from fedslide.common.state_folder import open_store
 from fedslide.server.daemon.folder import CERTIFICATE, KEY, SIDE
+from fedslide.server.daemon.rate_limit import RateLimit
 from fedslide.server.state import Member, catalogue
 
 FLEET_CALLS = {
@@ -45,6 +47,8 @@ class Gateway:
     def __init__(self, folder: Path, link_port: int) -> None:
         self._store, self._doorbell = open_store(folder, SIDE), folder / DOORBELL
         self._control, self._software = Control(link_port), software()
+        self._sites = RateLimit(limits.SITE_REQUESTS, limits.SITE_BURST)
+        self._strangers = RateLimit(limits.STRANGER_REQUESTS, limits.STRANGER_BURST)
         self._link = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{link_port}/v1/fleet/",
             timeout=60,
@@ -62,8 +66,16 @@ class Gateway:
             key if any(member.public_key == key and not member.revoked for member in self._store.all(Member)) else None
         )
 
+    def _too_often(self, request: Request, key: str | None) -> Response | None:
+        """Strangers are counted by address, and apart from admitted sites, which they must not crowd out."""
+        if self._sites.allows(key) if key else self._strangers.allows(request.client.host if request.client else ""):
+            return None
+        return Response("Too many requests. Try again in a second.", 429, {"retry-after": "1"})
+
     async def _greet(self, request: Request) -> Response:
-        offered = catalogue(self._store) if self._admitted_key(request) else None
+        if refusal := self._too_often(request, key := self._admitted_key(request)):
+            return refusal
+        offered = catalogue(self._store) if key else None
         greeting = Greeting(software=self._software, time=time.time(), catalogue=offered)
         return Response(greeting.to_bytes(), media_type="application/json")
 
@@ -71,13 +83,15 @@ class Gateway:
         call = request.path_params["call"]
         if call not in FLEET_CALLS:
             return Response(status_code=404)
-        if (key := self._admitted_key(request)) is None:
+        if refusal := self._too_often(request, key := self._admitted_key(request)):
+            return refusal
+        if key is None:
             return Response(status_code=401)
         if (
             int(request.headers.get("content-length", LARGEST_BODY + 1)) > LARGEST_BODY
             or "transfer-encoding" in request.headers
         ):
-            return Response(status_code=413)
+            return Response(f"A request may have up to {LARGEST_BODY} bytes.", 413)
         body, headers = await request.body(), _passed_on(request.headers.items())
         try:
             if call == "activate-node" and not await self._make_way(key, headers):

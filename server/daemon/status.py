@@ -7,7 +7,8 @@ from fedslide.common.records import Record
 from fedslide.common.state_folder import open_store
 from fedslide.common.supervisor import daemon_is_running
 from fedslide.common.tasks.task import Task
-from fedslide.server.state import Activity, Federation, Member, ReleaseNote, TaskScore, Waiting, open_stage
+from fedslide.server.history import withdrawn
+from fedslide.server.state import Activity, Federation, Hold, Member, ReleaseNote, TaskScore, Waiting, open_stage
 
 TOO_FEW = "too few patients"
 
@@ -32,6 +33,11 @@ class ReleaseStatus(Record):
     number: int
     batches: tuple[str, ...]
     scores: dict[str, TaskScore | str]
+    unchecked: tuple[str, ...]
+    """The tasks that neither passed nor blocked the gate, for lack of validation patients."""
+    withdrawn: tuple[str, ...]
+    """The withdrawn batches that it still holds."""
+    remark: str
 
 
 class Status(Record):
@@ -42,6 +48,7 @@ class Status(Record):
     tasks: dict[str, tuple[str, ...]]
     stage: StageStatus | None
     waiting: tuple[Waiting, ...]
+    held: tuple[Hold, ...]
     releases: tuple[ReleaseStatus, ...]
 
 
@@ -49,7 +56,7 @@ def read_status(folder: Path) -> Status:
     store, running = open_store(folder, "coordinator"), daemon_is_running(folder)
     activity, stage = store.get(Activity) or Activity(), open_stage(store)
     connected = activity.connected if running else ()
-    stage_status = None
+    stage_status, gone = None, withdrawn(store)
     if stage:
         stage_status = StageStatus(
             number=stage.number,
@@ -74,11 +81,15 @@ def read_status(folder: Path) -> Status:
         tasks={task.name: tuple(task.classes) for task in store.all(Task)},
         stage=stage_status,
         waiting=activity.waiting,
+        held=tuple(store.all(Hold)),
         releases=tuple(
             ReleaseStatus(
                 number=note.number,
                 batches=tuple(str(batch.name) for batch in note.batches),
                 scores={task: score or TOO_FEW for task, score in note.scores.items()},
+                unchecked=tuple(task for task, score in note.scores.items() if not score),
+                withdrawn=tuple(map(str, sorted(note.reached_by & gone))),
+                remark=note.remark,
             )
             for note in store.all(ReleaseNote)
         ),

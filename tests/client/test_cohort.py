@@ -5,9 +5,11 @@ import pytest
 
 import fedslide
 from fedslide import InputError
+from fedslide.client.cohorts.bag_files import read_bag
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.cohort import Cohort
 from fedslide.client.cohorts.labels import infer_tasks, resolve_labels
+from fedslide.common import limits
 from helpers import KIDNEY, LUNG, load_cohort, read_csv, write_csv
 
 CLEAN = "slide_id,patient_id,label\n007,P1,LUAD\n7,P2,LUSC\n1e5,P3,LUAD\nNA,P4,LUSC\na.1,P5,LUAD\n"
@@ -125,3 +127,20 @@ def test_the_cache_stays_within_its_budget(tmp_path):
             file["features"] = np.ones((100 if number < 5 else 1000, 1000), np.float32)
         assert cache.bag(str(tmp_path / f"{number}.h5")).regions.shape[1] == 1000
         assert 0 < cache.bytes_held <= 1 << 20
+
+
+@pytest.mark.parametrize("shape", [(limits.BAG_ROWS + 1, 8), (5, limits.FEATURE_WIDTH + 1), (900_000, 2000)])
+def test_a_bag_over_the_limits_is_refused_unread(tmp_path, shape):
+    with h5py.File(tmp_path / "huge.h5", "w") as file:
+        file.create_dataset("features", shape, np.float32, chunks=True)
+    with pytest.raises(InputError, match="over the limits on a bag"):
+        read_bag(tmp_path / "huge.h5")
+
+
+@pytest.mark.parametrize(
+    ("limit", "complaint"), [("TABLE_BYTES", "MB for a table"), ("TABLE_ROWS", "3 rows"), ("CLASSES", "5 classes")]
+)
+def test_a_table_over_a_limit_is_refused(cohort, tmp_path, monkeypatch, limit, complaint):
+    monkeypatch.setattr(limits, limit, 3)
+    with pytest.raises(InputError, match=complaint):
+        fedslide.simulate("auto", tmp_path, data=cohort)

@@ -3,9 +3,11 @@ from itertools import count, islice
 import pytest
 import torch
 
+from fedslide.client.audit import AuditEntry, AuditHead, read_audit
+from fedslide.client.groups import validation_groups
 from fedslide.client.ledger import Ledger
-from fedslide.client.policy import AuditEntry, Gate, Outgoing, PolicyError, cell_of
-from fedslide.client.state import Batch, Profile, Seal
+from fedslide.client.policy import Gate, Outgoing, PolicyError
+from fedslide.client.state import Batch, Profile, Seal, cell_of
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.joining import Catalogue
 from fedslide.common.messages import Reply, Update
@@ -95,7 +97,7 @@ def test_validation_groups_are_large_disjoint_and_fixed(ledger):
             ledger, patients(ledger, prefix, 5, label, task) + patients(ledger, prefix, validation, label, task, True)
         )
         batches = range(1, ledger.store.last(Batch) + 1)
-        return [(group.task, len(group.slides)) for group in ledger.validation_groups(batches)]
+        return [(group.task, len(group.slides)) for group in validation_groups(ledger.store, batches)]
 
     assert groups_after("a", 6, "LUAD", "nsclc") == [("nsclc", 6)]
     assert groups_after("b", 2, "LUAD", "nsclc") == [("nsclc", 6)]
@@ -130,3 +132,73 @@ def test_the_gate_refuses_other_kinds_of_reply(ledger):
 
     with pytest.raises(PolicyError, match="Embeddings may not leave"):
         Gate(ledger.store).let_out(Outgoing(Embeddings(rows=torch.ones(5, 3)), [cell(1, 2, 3, 4, 5)]))
+
+
+def send(ledger):
+    Gate(ledger.store).let_out(Outgoing(UPDATE, [cell for batch in ledger.open_batches() for cell in batch.cells()]))
+
+
+def relabelled(slides, label):
+    return [one.replace(label=label) for one in slides]
+
+
+@pytest.mark.parametrize(
+    ("change", "goes"),
+    [
+        (lambda a, b: a + b, [{"LUAD": 12, "LUSC": 12}]),
+        (lambda a, b: relabelled(a, "LUSC") + relabelled(b, "LUAD"), [{"LUAD": 12, "LUSC": 12}]),
+        (lambda a, b: a[5:] + relabelled(a[:5], "LUSC") + b, [{"LUAD": 7, "LUSC": 17}]),
+        (lambda a, b: a[2:] + relabelled(a[:2], "LUSC") + b, []),
+        (lambda a, b: a[1:] + b, [{"LUSC": 12}]),
+        # Each class differs by five or more, and the two together by one.
+        (lambda a, b: a[6:] + relabelled(a[:5], "LUSC") + b, []),
+    ],
+)
+def test_patients_who_were_taken_back_go_again_only_if_no_few_stand_out(ledger, change, goes):
+    a, b = patients(ledger, "a", 12), patients(ledger, "b", 12, "LUSC")
+    offer(ledger, a + b)
+    send(ledger)
+    ledger.take_back(1)
+    assert offer(ledger, change(a, b)) == goes
+    assert all("taken back" in entry.reason for entry in ledger.withheld())
+    assert bool(ledger.withheld()) == (len(goes[0] if goes else ()) < 2)
+    if goes:
+        send(ledger)
+        assert ledger.open_batches()[0].number == 2
+    with pytest.raises(PolicyError):
+        Gate(ledger.store).let_out(Outgoing(UPDATE, [cell_of(b[1:])]))
+
+
+def test_a_batch_that_never_left_may_be_corrected_freely(ledger):
+    slides = patients(ledger, "a", 12)
+    offer(ledger, slides)
+    ledger.take_back(1)
+    assert offer(ledger, slides[1:]) == [{"LUAD": 11}]
+
+
+def test_a_validation_group_forms_again_only_when_it_is_whole(ledger):
+    training, validation = patients(ledger, "a", 5), patients(ledger, "v", 7, validation=True)
+    for number, (returning, sizes) in enumerate([(validation, [7]), (validation[1:], []), (validation, [7])], 1):
+        offer(ledger, training + returning)
+        assert [len(group.slides) for group in validation_groups(ledger.store, [number])] == sizes
+        ledger.take_back(number)
+
+
+TAMPERINGS = {
+    "entry 2": lambda store: store.put(store.require(AuditEntry, 1).replace(patients=1), 1),
+    "entry 2,": lambda store: store.delete(AuditEntry, 2),
+    "newest": lambda store: store.delete(AuditEntry, 4),
+    "newest ": lambda store: store.delete(AuditHead),
+}
+
+
+@pytest.mark.parametrize("complaint", TAMPERINGS)
+def test_tampering_with_the_audit_record_shows(ledger, complaint):
+    ledger.store.append(AuditEntry(time=0, kind="Update", size=9, patients=5, sha256="from before the chain"))
+    for _ in range(3):
+        Gate(ledger.store).let_out(Outgoing(UPDATE, [cell(1, 2, 3, 4, 5)]))
+    whole = read_audit(ledger.store)
+    assert (len(whole.entries), whole.fault, read_audit(ledger.store, whole.links[1]).fault) == (4, None, None)
+    assert "never had" in read_audit(ledger.store, "another head").fault
+    TAMPERINGS[complaint](ledger.store)
+    assert complaint in read_audit(ledger.store).fault

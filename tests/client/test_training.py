@@ -8,11 +8,13 @@ from fedslide.client.training.buffer import Shelf, restock
 from fedslide.client.training.sampling import Memory, replay_schedule, schedule
 from fedslide.client.training.stand_ins import StandIns
 from fedslide.common.bags import Bag, scale_rows
+from fedslide.common.batches import Policy
 from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.settings import Settings
 from fedslide.common.statistics import sketch_matrix
 from fedslide.common.tasks.task import ClassName
 from fedslide.server.aggregation import population
+from fedslide.server.moments import simulated_directions
 from helpers import CPU, slide
 
 A, B = ClassName("nsclc", "LUAD"), ClassName("nsclc", "LUSC")
@@ -68,7 +70,7 @@ def test_every_slide_is_in_every_round(slides):
     assert {index for step in steps for index in step} == set(range(slides))
 
 
-def statistics(patients, label="LUAD", offset=0.0, slides_of_first=1):
+def statistics(patients, label="LUAD", offset=0.0, slides_of_first=1, secret="", **policy):
     generator = torch.Generator().manual_seed(0)
     bags, slides = {}, []
     for patient in range(patients):
@@ -77,15 +79,38 @@ def statistics(patients, label="LUAD", offset=0.0, slides_of_first=1):
         copies = slides_of_first if patient == 0 else 1
         slides += [slide(f"p{patient}", label, number=n).replace(path=f"p{patient}") for n in range(copies)]
     batch = Batch(number=1, task="nsclc", spec=FeatureSpec(width=8, patches=4), training=slides, validation=())
-    return describe(batch, bags.__getitem__, sketch_matrix(8, 0))
+    return describe(batch, bags.__getitem__, sketch_matrix(8, 0), Policy(**policy), secret)
 
 
-@pytest.mark.parametrize(("patients", "directions"), [(19, 0), (20, 4), (34, 6)])
-def test_the_scatter_is_cut_by_the_number_of_patients(patients, directions):
-    found = statistics(patients)
-    assert {len(s.directions) for s in (found.sketch_scatter, found.slide_scatter, found.region_scatter)} == {
-        directions
-    }
+@pytest.mark.parametrize(
+    ("patients", "policy", "directions"),
+    [
+        (19, {}, [0, 0, 0]),
+        (29, {}, [2, 2, 5]),
+        (29, {"sketch_scatter": False}, [0, 2, 5]),
+        (20, {"patients_per_direction": 8}, [2, 2, 6]),
+    ],
+)
+def test_the_scatter_is_cut_by_the_number_of_patients(patients, policy, directions):
+    found = statistics(patients, **policy)
+    assert [len(s.directions) for s in (found.sketch_scatter, found.slide_scatter, found.region_scatter)] == directions
+
+
+def test_noise_on_the_means_is_secret_repeats_and_has_its_stated_size():
+    clean, noisy = statistics(25), statistics(25, secret="ours", mean_noise=2)
+    assert noisy.to_bytes() == statistics(25, secret="ours", mean_noise=2).to_bytes()
+    assert not torch.allclose(noisy.sketch_means, statistics(25, secret="theirs", mean_noise=2).sketch_means)
+    expected = 2 * (clean.sketch_scatter.mean_variance / 25) ** 0.5
+    assert float((noisy.sketch_means - clean.sketch_means).std()) == pytest.approx(expected, rel=0.05)
+
+
+def test_stand_ins_sketches_vary_in_the_ways_that_real_ones_do():
+    real, sent = (
+        statistics(200, patients_per_direction=1).sketch_scatter.directions,
+        statistics(200, sketch_scatter=False),
+    )
+    simulated = simulated_directions([sent], [A], sent.slide_means, [200], sketch_matrix(8, 0))
+    assert (real @ simulated.T).square().sum() > 0.8 * (real @ real.T).norm() * (simulated @ simulated.T).norm()
 
 
 def test_a_patient_counts_once_however_many_slides():

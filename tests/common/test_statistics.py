@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from fedslide.common.closed_form import ClosedFormHead, Moments, sum_moments
+from fedslide.common.closed_form import ClosedFormHead, Moments
 from fedslide.common.settings import Settings
 from fedslide.common.statistics import BatchStatistics, Scatter, sketch, sketch_matrix
 from fedslide.common.tasks.task import ClassName
+from fedslide.server import moments as summing
 
 
 def dense(scatter):
@@ -43,7 +44,8 @@ def test_draws_have_the_scatters_covariance():
     torch.testing.assert_close(drawn.T.cov(), dense(scatter) / 4, atol=0.02, rtol=0)
 
 
-def test_the_head_from_two_sites_is_the_discriminant_of_their_pooled_patients():
+def test_the_head_from_two_sites_is_the_discriminant_of_their_pooled_patients(monkeypatch):
+    monkeypatch.setattr(summing, "simulated_directions", lambda *_: torch.zeros(0, 5))
     points = torch.randn(2, 2, 10, 5, generator=torch.Generator().manual_seed(0))  # site, class, patient, feature
     points[1] += 2
     batches = []
@@ -57,10 +59,12 @@ def test_the_head_from_two_sites_is_the_discriminant_of_their_pooled_patients():
         )
     plain = Settings(shrinkage=0.1, site_scatter_weight=1, new_site_allowance=0)
     classes = [ClassName("t", "a"), ClassName("t", "b")]
-    head = ClosedFormHead.solve(torch.eye(5), sum_moments(["North", "South"], batches, classes, plain))
+    head = ClosedFormHead.solve(torch.eye(5), summing.sum_moments(["North", "South"], batches, classes, None, plain))
     # Both classes come equally from two sites, and from one if both batches are North's.
     for sites, allowance in ((["North", "South"], 0.1), (["North", "North"], 0.2)):
-        assert sum_moments(sites, batches, classes, Settings()).allowances.tolist() == pytest.approx([allowance] * 2)
+        assert summing.sum_moments(sites, batches, classes, None, Settings()).allowances.tolist() == pytest.approx(
+            [allowance] * 2
+        )
 
     by_class = points.transpose(0, 1).flatten(1, 2)
     means = by_class.mean(1)

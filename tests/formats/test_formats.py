@@ -16,7 +16,14 @@ from helpers import CPU
 FIRST = Path(__file__).with_name("1")
 HOMES = {
     "coordinator": ("server.state", "server.stage", "server.rounds", "server.syllabus", "server.prototypes"),
-    "site": ("client.state", "client.policy", "client.site", "common.joining", "common.messages"),
+    "site": (
+        "client.state",
+        "client.audit",
+        "client.training.buffer",
+        "client.site",
+        "common.joining",
+        "common.messages",
+    ),
 }
 
 

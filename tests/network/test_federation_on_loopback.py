@@ -1,21 +1,18 @@
 """Real processes and TLS, by the documented commands."""
 
-import os
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.common.model import Model
-from fedslide.common.state_folder import open_store
 from fedslide.server.daemon.status import read_status
-from fedslide.server.state import Activity
-from fedslide.simulations.loopback import Loopback, wait_for
+from fedslide.simulations.loopback import Loopback, children_of, wait_for
+from fedslide.simulations.soak.faults import Fault
+from fedslide.simulations.soak.run import soak
 from fedslide.simulations.synthetic_slides import Look, Stain, draw_texture
-from helpers import child_named, children_of, new_federation, read_csv, site_cohort, teach, write_csv
+from helpers import KIDNEY, LUNG, read_csv, write_csv
 from slides import blob_slide
 
 LOOKS = {
@@ -98,11 +95,13 @@ def test_three_sites_and_two_tasks(tmp_path):
 
         net.command("coordinator", "revoke", net.folder, "South")
         wait_for(lambda: "revoked" in net.command("site", "status", tmp_path / "South"))
-        processes = [pid for daemon in net.daemons.values() for pid in children_of(daemon)]
+        processes = [pid for daemon in net.daemons.values() for pid in children_of(daemon).values()]
         assert net.stop(*net.daemons) == [0] * 4
         assert len(processes) >= 11 and not [pid for pid in processes if Path(f"/proc/{pid}").exists()]
         net.command("coordinator", "export", net.folder, "--out", tmp_path / "model.safetensors")
 
+    card = (tmp_path / "model.card.html").read_text()
+    assert all(words in card for words in ("Apache-2.0", "unchecked", "at least 5 patients", "LUSC", "West"))
     model = Model.load(tmp_path / "model.safetensors")
     assert (model.release, len(model.classes), model.contributors) == (newest, 4, tuple(cohorts))
     assert model.to_bytes() == SiteFolder(west).store.require(Model, newest).to_bytes()
@@ -119,31 +118,14 @@ def test_three_sites_and_two_tasks(tmp_path):
         assert not [path for path in (folder, *folder.rglob("*")) if path.stat().st_mode & 0o077]
 
 
-def test_the_network_gives_the_simulators_model_through_restarts(tmp_path, cohort, slides_and_spec):
-    sites, rounds = ("North", "South"), 5
-    with Loopback(tmp_path, "--features-from", "toy", "--seed", 3, "--gather", 0, "--set", f"rounds={rounds}") as net:
-        store = open_store(net.folder, "coordinator")
-        for site in sites:
-            data = site_cohort(cohort, tmp_path / f"data-{site}", site)
-            net.command("site", "add", net.join(site), "nsclc", "--data", data, "--features-from", "toy")
-            net.command("site", "add", tmp_path / site, "rcc", "--data", data, "--features-from", "toy")
-        net.start("coordinator", *sites)
-        # Both sites must be in each stage, so a task is added only once both are waiting with it.
-        wait_for(lambda: len(read_status(net.folder).waiting) == 4)
-        net.command("coordinator", "add-task", net.folder, "nsclc")
-        wait_for(lambda: store.require(Activity).round >= 1)
-        os.kill(child_named(net.daemons["North"], "supernode"), signal.SIGKILL)
-        wait_for(lambda: store.require(Activity).round >= 3, 50)
-        net.stop("coordinator", "South")
-        assert read_status(net.folder).stage.round >= 3
-        net.start("coordinator", "South")
-        wait_for(lambda: all(SiteFolder(tmp_path / site).ledger.progress().release for site in sites))
-        net.command("coordinator", "add-task", net.folder, "rcc")
-        wait_for(lambda: read_status(net.folder).release == 2)
-        real = store.require(Model, 2)
-
-    slides, spec = slides_and_spec
-    simulated = teach(new_federation(seed=3, rounds=rounds), [slide for slide in slides if slide.site in sites], spec)
-    assert (real.classes, real.batches, real.fusion) == (simulated.classes, simulated.batches, simulated.fusion)
-    torch.testing.assert_close(real.network.weights, simulated.network.weights, atol=1e-5, rtol=0)
-    torch.testing.assert_close(real.closed_form.weight, simulated.closed_form.weight, atol=1e-3, rtol=1e-3)
+def test_a_short_soak_ends_in_the_simulators_model(tmp_path):
+    faults = [
+        Fault("North", "supernode", 0),
+        Fault("South", "full disk", 3),
+        Fault("coordinator", "supervisor", 0),
+        Fault("link", "cut", 2),
+        Fault("South", "worker", 0),
+    ]
+    told = []
+    assert soak(tmp_path, ("North", "South"), (LUNG, KIDNEY), 4, faults, told.append) == []
+    assert len(told) == len(faults)

@@ -15,11 +15,13 @@ from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.daemon.intake import add_cohort, drop_task
 from fedslide.common.feature_spec import Origin
 from fedslide.common.joining import Catalogue
+from fedslide.common.state_folder import open_store
 from fedslide.common.supervisor import free_port
 from fedslide.server.daemon import folder as coordinator
 from fedslide.server.daemon.certificates import make_certificates
 from fedslide.server.daemon.status import read_status
-from helpers import LUNG, read_csv, write_csv
+from fedslide.server.state import Timing
+from helpers import LUNG, new_federation, read_csv, run_command, teach, write_csv
 from slides import blob_slide
 
 TOY = Origin(encoder="toy")
@@ -153,3 +155,41 @@ def test_the_flower_app_names_installed_code():
     for component in app["tool"]["flwr"]["app"]["components"].values():
         module, name = component.split(":")
         assert callable(getattr(import_module(module), name))
+
+
+def test_a_preview_shows_what_would_leave_and_stores_nothing(site, own_cohort):
+    rows = [row for row in read_csv(own_cohort / "labels.csv") if row["task"] == "nsclc"]
+    write_csv(own_cohort / "labels.csv", rows[:63])
+    preview = add_cohort(site, "nsclc", own_cohort, "toy", preview=True).preview
+    assert not site.ledger.pools() and not site.ledger.open_batches() and not list((site.path / "bags").iterdir())
+    assert [(entry.label, entry.slides) for entry in preview.withheld] == [("LUSC", 3)]
+    add_cohort(site, "nsclc", own_cohort, "toy")
+    site.ledger.form_batches(Catalogue(tasks=(LUNG,)))
+    assert {preview.sent[0].what[:4]: preview.sent[0].patients} == site.ledger.open_batch(1).offer().patients
+
+
+def test_the_leads_ways_back(lead, slides_and_spec, tmp_path):
+    coordinator.admit(lead, request(lead, "West"))
+    federation = new_federation("statistics")
+    federation.store = open_store(lead, "coordinator")
+    federation.store.put(Timing(gather_seconds=0))
+    slides, spec = slides_and_spec[0], slides_and_spec[1].replace(encoder="toy")
+    coordinator.add_task(lead, "nsclc")
+    for site in ("North", "West"):
+        teach(federation, [slide for slide in slides if slide.site == site], spec, ["nsclc"])
+
+    assert coordinator.roll_back(lead, 1) == 3 and read_status(lead).held[0].name == "West/1"
+    with pytest.raises(InputError, match="Did you mean 'West/1'"):
+        coordinator.retry(lead, ["West/2"])
+    assert coordinator.retry(lead, ["West"]) == ["West/1"] and federation.settle().release == 4
+    assert coordinator.withdraw(lead, "West") == [2, 4]
+    with pytest.raises(InputError, match="still holds West/1"):
+        coordinator.export(lead, tmp_path / "model.safetensors")
+    assert federation.settle().contributors == () and coordinator.export(lead, tmp_path / "model.safetensors") == 5
+
+    coordinator.back_up(lead, tmp_path / "copy")
+    status = read_status(tmp_path / "copy")
+    assert status == read_status(lead) and status.sites[0].revoked
+    assert [release.withdrawn for release in status.releases] == [(), ("West/1",), (), ("West/1",), ()]
+    printed = run_command("coordinator", "status", tmp_path / "copy").stdout
+    assert "still holds the withdrawn West/1" in printed and "a rollback to release 1" in printed

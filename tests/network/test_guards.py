@@ -19,7 +19,7 @@ from fedslide.client.daemon import contact, doctor
 from fedslide.client.daemon import folder as site_folder
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.daemon.status import read_status as site_status
-from fedslide.common import messages
+from fedslide.common import limits, messages
 from fedslide.common.feature_spec import Origin
 from fedslide.common.flower_private import Control, Runtime
 from fedslide.common.identity import KEY_HEADER, public_key_of, signed_headers
@@ -27,8 +27,8 @@ from fedslide.common.joining import Catalogue
 from fedslide.server.daemon import folder as coordinator_folder
 from fedslide.server.daemon.status import read_status
 from fedslide.server.daemon.worker import BUNDLE
-from fedslide.simulations.loopback import Loopback, wait_for
-from helpers import child_named, run_command, site_cohort
+from fedslide.simulations.loopback import Loopback, children_of, wait_for
+from helpers import run_command, site_cohort
 
 
 class Proxy(socketserver.StreamRequestHandler):
@@ -48,7 +48,7 @@ class Proxy(socketserver.StreamRequestHandler):
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
-    options = ("--features-from", "toy", "--method", "statistics", "--gather", 0)
+    options = ("--features-from", "toy", "--method", "statistics", "--gather", 0, "--patience", 4)
     with (
         Loopback(tmp_path_factory.mktemp("net"), *options) as net,
         socketserver.ThreadingTCPServer(("127.0.0.1", 0), Proxy) as proxy,
@@ -81,7 +81,7 @@ def headers_of(site):
 
 def superlink_port(net):
     return int(
-        Path(f"/proc/{child_named(net.daemons['coordinator'], 'superlink')}/cmdline").read_text().split("\0")[-3]
+        Path(f"/proc/{children_of(net.daemons['coordinator'])['superlink']}/cmdline").read_text().split("\0")[-3]
     )
 
 
@@ -201,3 +201,10 @@ def test_doctor_tells_the_faults_apart(net, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(module, name, value)
             assert list(failures(south)) == [check]
+
+
+def test_a_flood_of_requests_is_refused_and_crowds_no_site_out(net):
+    context = ssl.create_default_context(cafile=net.root / "North" / "authority.pem")
+    with httpx.Client(base_url=f"https://127.0.0.1:{net.port}", verify=context, trust_env=False) as client:
+        assert any(client.get("/v1/fedslide/greeting").status_code == 429 for _ in range(5 * limits.STRANGER_BURST))
+        assert client.get("/v1/fedslide/greeting", headers=headers_of(net.root / "North")).json()["catalogue"]

@@ -15,7 +15,9 @@ from helpers import KIDNEY, LUNG
 def score(patients, best=0, task=None, correct=0.0):
     losses = torch.full((len(GRID),), 100.0)
     losses[best] = 0
-    return GroupScore(task=task, patients=patients, brier=losses, correct=torch.full((len(GRID),), correct))
+    return GroupScore(
+        task=task, patients=patients, brier=losses, log_loss=losses, correct=torch.full((len(GRID),), correct)
+    )
 
 
 def test_average_by_hand():

@@ -1,17 +1,25 @@
-"""The coordinator, when a site's replies are wrong or do not come."""
+"""The two sides, when messages are wrong or do not come."""
 
 from itertools import count
 
+import h5py
+import numpy as np
 import pytest
 import torch
 
 from fedslide.client.site import Site
-from fedslide.common import messages
+from fedslide.client.state import Notices, Seal
+from fedslide.common import limits, messages
+from fedslide.common.batches import BatchName
 from fedslide.common.joining import Catalogue
 from fedslide.common.model import Model
+from fedslide.server import coordinator
 from fedslide.server.link import Connection, Link, SitesLostError
-from fedslide.server.state import Activity, Timing
-from helpers import QUICK, new_federation, teach
+from fedslide.server.state import Activity, Hold, ReleaseNote, Timing, Vouched
+from fedslide.simulations.bad_sites import BAD_SITES, spoiling
+from helpers import QUICK, load_cohort, new_federation, teach
+
+POLL = {"North": messages.Poll(catalogue=Catalogue())}
 
 
 def with_statistics(reply, **changes):
@@ -19,29 +27,81 @@ def with_statistics(reply, **changes):
 
 
 SPOILERS = {
-    "the change is not finite": ("train", lambda reply: reply.replace(change=reply.change * torch.nan)),
-    "the change has the wrong type or shape": ("train", lambda reply: reply.replace(change=reply.change[:1])),
-    "counts are not those announced": ("describe", lambda reply: with_statistics(reply, patients=(10**9, -1))),
-    "class mean has the wrong": ("describe", lambda reply: with_statistics(reply, slide_means=torch.ones(1))),
-    "references are not of the batches": ("assess", lambda reply: reply.replace(references=())),
-    "malformed Update": ("train", lambda _: messages.Done()),
+    "the change is not finite": BAD_SITES["NaN"],
+    "the change has the wrong type or shape": BAD_SITES["wrong shapes"],
+    "times what its training could give": BAD_SITES["hundredfold updates"],
+    "too small for the patients that it counts": BAD_SITES["false counts"],
+    "counts are not those announced": spoiling(describe=lambda reply: with_statistics(reply, patients=(10**9, -1))),
+    "class mean has the wrong": spoiling(describe=lambda reply: with_statistics(reply, slide_means=torch.ones(1))),
+    "cannot be those of any bags": spoiling(
+        describe=lambda r: with_statistics(r, slide_means=2 * r.statistics[0].slide_means)
+    ),
+    "references are not of the batches": spoiling(assess=lambda reply: reply.replace(references=())),
+    "Update: it is malformed": spoiling(train=lambda _: messages.Done()),
 }
 
 
+@pytest.fixture(scope="module")
+def without_west(slides_and_spec):
+    slides, spec = slides_and_spec
+    return teach(new_federation(**QUICK), [slide for slide in slides if slide.site != "West"], spec, ["nsclc"])
+
+
 @pytest.mark.parametrize("complaint", SPOILERS)
-def test_a_bad_reply_is_never_summed(slides_and_spec, monkeypatch, complaint):
-    name, spoil = SPOILERS[complaint]
-    honest = getattr(Site, name)
-
-    def handler(site, request):
-        outgoing = honest(site, request)
-        return type(outgoing)(spoil(outgoing.reply), outgoing.cells) if site.name == "West" else outgoing
-
-    monkeypatch.setattr(Site, name, handler)
+def test_a_bad_site_is_set_aside_and_leaves_no_trace(slides_and_spec, without_west, complaint):
     federation = new_federation(**QUICK)
-    with pytest.raises(SitesLostError, match=f"^West .*{complaint}"):
-        teach(federation, *slides_and_spec)
-    assert federation.store.last(Model) == 0
+    federation.impostors["West"] = SPOILERS[complaint]
+    assert teach(federation, *slides_and_spec, ["nsclc"]).to_bytes() == without_west.to_bytes()
+    (hold,) = federation.store.all(Hold)
+    assert hold.name == "West" and complaint in hold.reason
+    assert complaint in federation.ledgers["West"].store.require(Notices).texts[0]
+
+
+@pytest.mark.parametrize(("change", "is_held"), [("stain", False), ("order", True)])
+def test_an_unusual_stain_gets_in_and_another_encoder_does_not(own_cohort, change, is_held):
+    slides, spec = load_cohort(own_cohort)
+    stain = np.random.default_rng(0).normal(size=32)  # Four times the usual difference between sites.
+    for slide in slides:
+        with h5py.File(slide.path, "r+") as file:
+            rows = file["features"][()] + np.linspace(-2, 2, 32)
+            changed = 1.3 * rows + stain if change == "stain" else rows[:, ::-1]
+            file["features"][...] = changed if slide.site == "West" else rows
+    federation = new_federation("statistics")
+    assert len(teach(federation, slides, spec, ["nsclc"]).batches) == 3 - is_held
+    if is_held:
+        assert "another encoder" in federation.store.require(Hold, "West").reason
+        federation.store.delete(Hold, "West")
+        federation.store.put(Vouched(), "West/1")
+        assert len(federation.settle().batches) == 3
+
+
+BAD_REQUESTS = {
+    "not finite": (messages.Round, lambda request: request.replace(weights=request.weights * torch.inf)),
+    "weights do not fit": (messages.Round, lambda request: request.replace(weights=request.weights[1:])),
+    "not installed": (messages.Brief, lambda request: request.replace(method="os.system")),
+    "over this site's limit": (messages.Brief, lambda r: r.replace(settings=r.settings.replace(min_steps=10**9))),
+    "unit length": (messages.Describe, lambda request: request.replace(sketch_matrix=9 * request.sketch_matrix)),
+    "do not fit one another": (messages.Release, lambda r: r.replace(model=r.model.replace(patients=(1,)))),
+}
+
+
+@pytest.mark.parametrize("complaint", BAD_REQUESTS)
+def test_a_site_refuses_a_bad_request(slides_and_spec, monkeypatch, caplog, complaint):
+    kind, spoil = BAD_REQUESTS[complaint]
+    monkeypatch.setattr("fedslide.server.link.pack", lambda r: messages.pack(spoil(r) if isinstance(r, kind) else r))
+    federation = new_federation(**QUICK)
+    with pytest.raises(SitesLostError, match="North found the coordinator's message unusable"):
+        teach(
+            federation, [slide for slide in slides_and_spec[0] if slide.site == "North"], slides_and_spec[1], ["nsclc"]
+        )
+    assert complaint in caplog.text and not federation.ledgers["North"].store.last(Model)
+
+
+def test_a_message_over_the_limit_is_refused(monkeypatch):
+    message = type("Message", (), {"content": messages.pack(messages.Update(change=torch.zeros(1 << 19)))})
+    monkeypatch.setattr(limits, "MESSAGE_BYTES", 1 << 20)
+    with pytest.raises(ValueError, match="over the limit of 1 MB"):
+        messages.unpack(message, messages.Update)
 
 
 def test_a_batch_of_other_features_waits_with_its_reason(slides_and_spec):
@@ -56,14 +116,58 @@ def test_a_batch_of_other_features_waits_with_its_reason(slides_and_spec):
     assert "encoder other where undeclared" in federation.ledgers["West"].withheld()[0].reason
 
 
+def test_a_stage_goes_on_from_its_last_round_without_a_site_whose_batch_then_waits(slides_and_spec):
+    slides, spec = slides_and_spec
+    federation, away, rounds = new_federation(rounds=3, min_steps=1), set(), []
+    federation.add([s for s in slides if s.task == "rcc" and (s.label != "CHRCC" or s.site == "West")], spec)
+    first = federation.settle(lambda number: (rounds.append(number), away.add("West")), away)
+    assert rounds == [1, 2, 3] and [name.label for name in first.classes] == ["CCRCC", "PRCC"]
+    assert {name.site for name in first.batches} == {"North", "South"} and "West" in first.contributors
+    assert BatchName("West", 1) in federation.store.require(ReleaseNote, 1).reached_by
+    assert not federation.ledgers["West"].store.has(Seal, 1)
+    second = federation.settle()
+    assert (second.release, len(second.batches), len(second.classes)) == (2, 3, 3)
+    assert sum(second.patients) == sum(len(ledger.batch(1).training) for ledger in federation.ledgers.values())
+
+
+def test_without_a_quorum_a_stage_waits(slides_and_spec, monkeypatch):
+    slides, spec = slides_and_spec
+    federation, away, told = new_federation(**QUICK), set(), []
+    federation.store.put(Timing(gather_seconds=0, patience_seconds=1e-9, quorum=0.5))
+    federation.add([slide for slide in slides if slide.task == "nsclc"], spec)
+    go_on = coordinator.Coordinator._go_on_without
+
+    def then_they_return(*arguments):
+        go_on(*arguments)
+        told.extend(federation.store.require(Activity).waiting)
+        away.clear()
+
+    monkeypatch.setattr(coordinator.Coordinator, "_go_on_without", then_they_return)
+    model = federation.settle(lambda number: number == 1 and away.update(["South", "West"]), away)
+    assert "no quorum" in told[0].reason and (model.release, len(model.batches)) == (1, 3)
+
+
+def test_a_failure_that_passes_changes_nothing(slides_and_spec, model_file):
+    failures = [OSError("No space left on device")]
+
+    class FullDisk(Site):
+        def train(self, request):
+            if failures and request.round == 2:
+                raise failures.pop()
+            return super().train(request)
+
+    federation = new_federation(**QUICK)
+    federation.impostors["South"] = FullDisk
+    federation.store.put(Timing(gather_seconds=0))
+    assert teach(federation, *slides_and_spec).to_bytes() == model_file.read_bytes() and not failures
+
+
 @pytest.mark.parametrize(("roster", "complaint"), [({"North": None}, "was away"), ({}, "was revoked")])
 def test_a_site_that_stays_away_is_given_up(roster, complaint):
     federation = new_federation()
     federation.store.put(Timing(patience_seconds=0.1))
     with pytest.raises(SitesLostError, match=complaint):
-        Link(federation.grid, lambda: roster, federation.store).ask(
-            {"North": messages.Poll(catalogue=Catalogue())}, messages.Announcement
-        )
+        Link(federation.grid, lambda: roster, federation.store).ask(POLL, messages.Announcement)
 
 
 def test_a_restarted_site_is_asked_again(slides_and_spec):
@@ -77,7 +181,7 @@ def test_a_restarted_site_is_asked_again(slides_and_spec):
 
     federation.grid.push_messages = lose_the_first
     link = Link(federation.grid, lambda: {"North": Connection(2, next(starts))}, federation.store)
-    assert list(link.ask({"North": messages.Poll(catalogue=Catalogue())}, messages.Announcement)) == ["North"]
+    assert list(link.ask(POLL, messages.Announcement)) == ["North"]
     assert len(pushes) == 2
 
 
@@ -86,4 +190,4 @@ def test_a_site_that_keeps_crashing_on_a_request_is_given_up():
     federation.grid.push_messages = lambda _: ["lost"]
     link = Link(federation.grid, lambda: {"North": Connection(2, next(starts))}, federation.store)
     with pytest.raises(SitesLostError, match="restarted again and again"):
-        link.ask({"North": messages.Poll(catalogue=Catalogue())}, messages.Announcement)
+        link.ask(POLL, messages.Announcement)

@@ -19,7 +19,22 @@ METHODS = ["fedslide", "adafgrad", "statistics", "joint", "finetune"]
 def run(cohort, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     methods = [word for name in METHODS for word in ("--method", name)]
-    done = run_command("simulate", "auto", "--data", cohort, "--out", out, "--folds", "0,1", "--no-figures", *methods)
+    done = run_command(
+        "simulate",
+        "auto",
+        "--data",
+        cohort,
+        "--out",
+        out,
+        "--folds",
+        "0,1",
+        "--no-figures",
+        "--set",
+        "learning_rate=2e-3",
+        "--set",
+        "rounds=6",
+        *methods,
+    )
     assert done.returncode == 0, done.stderr
     return out, done.stdout, json.loads((out / "results.json").read_text())["methods"]
 

@@ -1,6 +1,6 @@
 """How well the scatter, the class means and the weight updates tell a site's training patients from its others.
 
-    python -m fedslide.simulations.benchmarks.membership COHORT [--method statistics] [--policy 5,0 --policy 20,0.5]
+    python -m fedslide.simulations.benchmarks.membership COHORT [--method statistics] [--policy mean_noise=1]...
 
 The tester holds each patient's features and label, and all that the coordinator received. For each policy it is tuned
 again: the AUC is the higher of its best single score, and of a logistic regression on all its scores that is fitted
@@ -52,12 +52,12 @@ def main() -> None:
     parser.add_argument("cohort", type=Path)
     parser.add_argument("--scenario", default="auto")
     parser.add_argument("--method", default="fedslide", choices=("fedslide", "statistics"))
-    parser.add_argument("--policy", action="append", metavar="PATIENTS_PER_DIRECTION,MEAN_NOISE")
+    parser.add_argument("--policy", action="append", metavar="KEY=VALUE,KEY=VALUE")
     parser.add_argument("--fold", type=int, default=0)
     parser.add_argument("--tuning", action="store_true", help="test against patients held out of the training folds")
     arguments = parser.parse_args()
     policies = [
-        Policy.model_validate(dict(zip(("patients_per_direction", "mean_noise"), text.split(","), strict=True)))
+        Policy.from_user(dict(pair.split("=") for pair in text.split(",")), "--policy")
         for text in arguments.policy or ()
     ]
     with open_study(Scenario.load(arguments.scenario), Reading(arguments.cohort), 0, "cpu") as study:

@@ -1,0 +1,71 @@
+"""The record of all that has left the site. Each entry's link is a hash of it and of all before it."""
+
+import hashlib
+import json
+import time
+from typing import NamedTuple
+
+from fedslide.common.records import Record
+from fedslide.common.store import Store
+
+
+class AuditEntry(Record):
+    time: float
+    kind: str
+    size: int
+    patients: int
+    sha256: str
+    link: str | None = None
+    """None for an entry from before entries were chained. The next link covers it."""
+
+
+class AuditHead(Record):
+    """Stored apart, so that losing the newest entries shows too."""
+
+    entries: int
+    link: str
+
+
+class Audit(NamedTuple):
+    entries: list[AuditEntry]
+    links: list[str]
+    fault: str | None
+
+
+def _link(before: str, entry: AuditEntry) -> str:
+    return hashlib.sha256(
+        json.dumps([before, entry.time, entry.kind, entry.size, entry.patients, entry.sha256]).encode()
+    ).hexdigest()
+
+
+def record(store: Store, kind: str, size: int, patients: int, sha256: str) -> None:
+    entry = AuditEntry(time=time.time(), kind=kind, size=size, patients=patients, sha256=sha256)
+    with store.transaction():
+        head = store.get(AuditHead)
+        if head is None:
+            links = read_audit(store).links
+            head = AuditHead(entries=len(links), link=links[-1] if links else "")
+        link = _link(head.link, entry)
+        store.append(entry.replace(link=link))
+        store.put(AuditHead(entries=head.entries + 1, link=link))
+
+
+def read_audit(store: Store, expected: str | None = None) -> Audit:
+    """`expected` is a head that was noted down elsewhere. Only that exposes someone who rewrites the whole chain."""
+    with store.transaction():
+        entries, head = store.all(AuditEntry), store.get(AuditHead)
+    links: list[str] = []
+    for entry in entries:
+        links.append(_link(links[-1] if links else "", entry))
+    fault = None
+    if broken := [
+        n for n, (entry, link) in enumerate(zip(entries, links, strict=True), 1) if entry.link not in (None, link)
+    ]:
+        fault = f"entry {broken[0]}, or one before it, was changed or removed"
+    elif (head or any(entry.link for entry in entries)) and head != AuditHead(
+        entries=len(links), link=links[-1] if links else ""
+    ):
+        fault = "its newest entries were changed or removed"
+    elif expected is not None and expected.strip().lower() not in links:
+        fault = "it never had the head that you gave"
+    return Audit(entries, links, fault)

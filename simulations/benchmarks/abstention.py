@@ -1,0 +1,75 @@
+"""How well a model's distance tells the slides of a task that it never learned, with each task left out in turn.
+
+    python -m fedslide.simulations.benchmarks.abstention COHORT [--fold-column institution_fold]
+
+The distance and its threshold come from cohort statistics alone, so no network is trained here.
+"""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedslide.client.cohorts.cache import Cache
+from fedslide.common.batches import Policy
+from fedslide.common.familiarity import distances
+from fedslide.common.methods.protocol import Method
+from fedslide.common.metrics import auc
+from fedslide.server.state import Federation
+from fedslide.simulations.federation import LocalFederation
+from fedslide.simulations.scenario import Scenario
+from fedslide.simulations.study import Reading, open_study
+
+
+class ShapesAlone(Method):
+    network = "pooling"
+    trains_network = False
+    uses_statistics = True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cohort", type=Path)
+    parser.add_argument("--fold-column")
+    parser.add_argument("--tuning", action="store_true", help="score on patients held out of the training folds")
+    arguments, cache, method, found = parser.parse_args(), Cache(), ShapesAlone(), defaultdict(list)
+    with open_study(
+        Scenario.load("auto"), Reading(arguments.cohort, fold_column=arguments.fold_column), 0, "cpu"
+    ) as study:
+        for fold in study.folds:
+            training, test = study.split(fold, arguments.tuning, 0)
+            federation = LocalFederation(
+                Federation(method="shapes", settings=method.defaults),
+                method,
+                study.tasks,
+                Policy(),
+                torch.device("cpu"),
+                cache,
+            )
+            federation.add(training, study.spec)
+            model = federation.settle()
+            assert model is not None
+            far = (
+                distances(model.shapes, torch.stack([cache.bag(slide.path).regions.mean(0) for slide in test]))
+                .double()
+                .numpy()
+            )
+            # A task's shape rests on its own statistics alone, so leaving its column out is leaving the task out.
+            for index, shape in enumerate(model.shapes):
+                nearest, is_new = (
+                    np.delete(far, index, 1).min(1),
+                    np.array([slide.task == shape.task for slide in test]),
+                )
+                if (area := auc(nearest, is_new)) is not None:
+                    found[shape.task].append(
+                        (area, 100 * (nearest[is_new] >= model.thresholds.greatest_distance).mean())
+                    )
+    means = {task: np.mean(rows, 0) for task, rows in found.items()}
+    for task, row in [*means.items(), ("Mean", np.mean(list(means.values()), 0))]:
+        print("{}: AUROC {:.3f}, and {:.0f}% of its slides past the whole model's threshold".format(task, *row))
+
+
+if __name__ == "__main__":
+    main()
