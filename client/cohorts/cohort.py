@@ -16,6 +16,7 @@ from fedslide.common.progress import tracked
 from fedslide.common.tasks.task import plain
 from fedslide.common.tilings import COARSEST_MPP, FINEST_MPP, is_plausible_mpp
 
+ROUNDED_NUMBER = r"\d[.,]\d+[eE]\+\d+"
 NOT_GIVEN = ("", "na", "n/a", "nan")
 
 
@@ -46,6 +47,11 @@ class Cohort:
             place, cells = self.table.place(row), row.cells
             if blank := [column for column in filled if not cells[column]]:
                 problems.append(f"{place}: {blank[0]} is empty. Fill it in, or remove the row.")
+            elif re.fullmatch(ROUNDED_NUMBER, cells.get("patient_id", "")):
+                problems.append(
+                    f"{place}: patient_id is {cells['patient_id']!r}, which a spreadsheet has rounded. Format the "
+                    "column as text, and enter the ids again."
+                )
             elif fold_column and not re.fullmatch(r"\d{1,9}([.,]0+)?", cells[fold_column]):
                 problems.append(
                     f"{place}: {fold_column} is {cells[fold_column]!r}. Number the folds 0, 1, 2 and so on."
@@ -84,10 +90,17 @@ class Cohort:
         folder = self.folder / usable[-1 if from_pixels else 0]
         kind, suffixes = ("bag", BAG_SUFFIXES) if folder.name == "features" else ("slide file", SLIDE_SUFFIXES)
         files = files_by_id(folder, suffixes)
+        lookalikes = {_loosely(name): found[0] for name, found in files.items()}
         problems = []
         for slide in slides:
             found = files.get(slide.slide_id, [])
-            if not found:
+            if not found and (like := lookalikes.get(_loosely(slide.slide_id))):
+                problems.append(
+                    f"{slide.place}: slide {slide.slide_id!r} has no {kind}, but there is {like.name}. "
+                    "A spreadsheet may have made the id a number, or its letter case may differ. Format the column as "
+                    "text, and write the id as the file has it."
+                )
+            elif not found:
                 problems.append(
                     f"{slide.place}: slide {slide.slide_id!r} has no {kind}. "
                     f"Add {folder / slide.slide_id}{suffixes[0]}, or remove the row."
@@ -101,6 +114,13 @@ class Cohort:
 def slide_id_in(row: Row) -> str:
     written = row.cells["slide_id"]
     return Path(written).stem if written.lower().endswith(BAG_SUFFIXES + SLIDE_SUFFIXES) else written
+
+
+def _loosely(slide_id: str) -> str:
+    """What is left of an id when a spreadsheet has taken it for a number, or a person has retyped it."""
+    if re.fullmatch(r"\d+([.,]\d+)?([eE]\+?\d{1,2})?", slide_id):
+        return f"{float(slide_id.replace(',', '.')):.6g}"
+    return plain(slide_id)
 
 
 def _mpp(cell: str) -> float | None:

@@ -72,7 +72,11 @@ def read_label_table(path: Path, required: tuple[str, ...] = REQUIRED) -> LabelT
         for index, (_, cells) in enumerate(lines):
             if set(required) <= set(columns := _columns(cells)):
                 return _table(path, columns, lines[index:])
-    raise InputError(f"{path} has no header row with the columns {' and '.join(required)}. Add or rename them.")
+    headers = (_columns(cells) for lines in readings for _, cells in lines[:20] if set(required) & set(_columns(cells)))
+    nearest = f" It has {', '.join(filter(None, found))}." if (found := next(headers, None)) else ""
+    raise InputError(
+        f"{path} has no header row with the columns {' and '.join(required)}.{nearest} Add or rename them."
+    )
 
 
 def _check_size(path: Path) -> None:

@@ -20,7 +20,7 @@ from fedslide.common.state_folder import open_store
 from fedslide.common.supervisor import free_port
 from fedslide.common.tasks.task import Task
 from fedslide.server.daemon import folder as lead
-from fedslide.server.state import Activity, Federation, ReleaseNote
+from fedslide.server.state import Activity, Federation, ReleaseNote, open_stage
 from fedslide.simulations.federation import LocalFederation
 from fedslide.simulations.loopback import Loopback, wait_for
 from fedslide.simulations.soak.faults import COORDINATOR, Fault, inflict, restart_as_systemd_would
@@ -58,7 +58,8 @@ def soak(
             def is_delivered(done: int = done) -> bool:
                 restart_as_systemd_would(net)
                 released = store.last(ReleaseNote) > done
-                step = done + (rounds + 1 if released else store.require(Activity).round) / (rounds + 2)
+                finished = store.require(Activity).round if open_stage(store) else 0
+                step = done + (rounds + 1 if released else finished) / (rounds + 2)
                 if left and (len(faults) - len(left)) / len(faults) <= step / len(tasks):
                     time.sleep(rng.uniform(0, 0.5))
                     tell(f"Fault {len(faults) - len(left) + 1}, at step {step:.2f}. {left[0]}")

@@ -54,6 +54,8 @@ def test_an_excel_table(tmp_path):
     ("text", "complaint"),
     [
         ("id,diagnosis\na,LUAD\n", "no header row"),
+        ("PATIENT,FILENAME,isMSIH\np,a,yes\n", "It has patient_id, slide_id, ismsih"),
+        ("slide_id,patient_id,label\na,1.23457E+11,LUAD\n", "a spreadsheet has rounded"),
         ("slide_id,label\n", "no rows"),
         ("slide_id,label,Label\na,LUAD,LUSC\n", "two columns are called label"),
         ("slide_id,label\na,LUAD\nb,carcinoma, NOS\n", "row 3: the cells do not line up"),
@@ -65,6 +67,17 @@ def test_an_excel_table(tmp_path):
 def test_an_unclear_table_is_refused(tmp_path, text, complaint):
     with pytest.raises(InputError, match=complaint):
         rows_of(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("file", "written"), [("007", "7"), ("7", "7.0"), ("123456789012", "1.23457E+11"), ("Ab", "AB")]
+)
+def test_an_id_that_a_spreadsheet_has_changed_is_explained(tmp_path, file, written):
+    (tmp_path / "features").mkdir()
+    (tmp_path / "features" / f"{file}.h5").touch()
+    (tmp_path / "labels.csv").write_text(f"slide_id,label\n{written},LUAD\n")
+    with pytest.raises(InputError, match=f"there is {file}.h5. A spreadsheet"):
+        Cohort(tmp_path).with_files(Cohort(tmp_path).slides())
 
 
 def test_tasks_are_inferred_whatever_the_letter_case(tmp_path):
