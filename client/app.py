@@ -1,5 +1,6 @@
 """The Flower `ClientApp`: the same one in a simulation and in a hospital."""
 
+import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,11 +21,20 @@ log = logging.getLogger(__name__)
 
 def build_client_app(site: Site, on_error: Callable[[Exception], None] = lambda _: None) -> ClientApp:
     app = ClientApp()
+    # The coordinator repeats a request that takes long, in case it was lost. The work is done only once.
+    last: dict[str, Outgoing] = {}
+
+    def once(message: Message, request: R, handler: Callable[[R], Outgoing]) -> Outgoing:
+        digest = hashlib.sha256(message.content.array_records["record"]["bytes"].data).hexdigest()
+        if digest not in last or isinstance(request, messages.Poll):
+            last.clear()
+            last[digest] = handler(request)
+        return last[digest]
 
     def route(kind: type[R], handler: Callable[[R], Outgoing]) -> None:
         def answer(message: Message, context: Context) -> Message:
             try:
-                return Message(site.gate.let_out(handler(site.admit(message, kind))), reply_to=message)
+                return Message(site.gate.let_out(once(message, site.admit(message, kind), handler)), reply_to=message)
             except TakenBackError:
                 return Message(Error(messages.Fault.TAKEN_BACK, ""), reply_to=message)
             except Exception as error:

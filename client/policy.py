@@ -43,7 +43,8 @@ class Gate:
         kind = type(outgoing.reply)
         if kind not in MAY_LEAVE:
             raise PolicyError(f"a {kind.__name__} may not leave the site")
-        if not outgoing.cells and kind in (Description, Update):
+        reply = outgoing.reply
+        if not outgoing.cells and (kind is Description or (isinstance(reply, Update) and reply.change.any())):
             raise PolicyError(f"a {kind.__name__} must name the patients that it sums over")
         new = set(outgoing.cells) - self._sent
         self._check(new)

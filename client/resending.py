@@ -1,10 +1,13 @@
 """When the patients of a batch that was taken back may be sent again."""
 
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
+from itertools import combinations
 
 from fedslide.client.cohorts.slide import patients_of
 from fedslide.client.state import Batch, Cell, SentCell, TakenBack
 from fedslide.common.store import Store
+
+MOST_CLASSES_COMBINED = 8
 
 
 def patients_in(cell: Cell) -> frozenset[str]:
@@ -30,21 +33,39 @@ class Resending:
     def must_wait(self, classes: Mapping[str, Set[str]]) -> set[str]:
         """Of a would-be batch's training patients by class, the classes that may not go."""
         waiting = {label for label, patients in classes.items() if self.too_close(patients)}
-        live = (
-            [patients_in(cell) for batch in self._store.all(Batch) for cell in batch.cells()]
-            if self._taken_back
-            else []
-        )
-        # Classes that each differ enough can still add up to nearly a whole earlier batch.
-        for earlier in (patients_of(batch.training) for batch in self._taken_back):
-            sharing = {label for label in classes.keys() - waiting if not earlier.isdisjoint(classes[label])}
-            if self._nearly(_union_meeting(earlier, [*live, *(classes[label] for label in sharing)]), earlier):
-                waiting |= sharing
+        while added := self._adding_up({label: own for label, own in classes.items() if label not in waiting}):
+            waiting |= added
         return waiting
+
+    def _adding_up(self, classes: Mapping[str, Set[str]]) -> set[str]:
+        """Classes that each differ enough can still add up, with others sent, to nearly some old ones."""
+        for batch in self._taken_back:
+            own = [patients_in(cell) for cell in batch.cells()]
+            others = [
+                patients_in(cell)
+                for other in (*self._store.all(Batch), *self._taken_back)
+                if other != batch
+                for cell in other.cells()
+            ]
+            for earlier in _unions(own):
+                inside = {label for label, patients in classes.items() if _mostly_in(patients, earlier)}
+                total = set().union(*(classes[label] for label in inside))
+                for patients in others:
+                    if total.isdisjoint(patients) and _mostly_in(patients, earlier):
+                        total |= patients
+                if inside and self._nearly(total, earlier):
+                    return inside
+        return set()
 
     def _nearly(self, one: Set[str], other: Set[str]) -> bool:
         return 0 < len(one ^ other) < self._min_patients
 
 
-def _union_meeting(patients: Collection[str], sets: Iterable[Set[str]]) -> set[str]:
-    return set().union(*(each for each in sets if not each.isdisjoint(patients)))
+def _mostly_in(part: Set[str], whole: Set[str]) -> bool:
+    return 2 * len(part & whole) >= len(part)
+
+
+def _unions(sets: Sequence[Set[str]]) -> Iterator[set[str]]:
+    """Every one or, where they are too many, those of one, two or all of the sets."""
+    sizes = range(1, len(sets) + 1) if len(sets) <= MOST_CLASSES_COMBINED else (1, 2, len(sets))
+    return (set().union(*chosen) for size in sizes for chosen in combinations(sets, size))

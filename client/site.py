@@ -114,6 +114,8 @@ class Site:
             raise LookupError(f"this site was briefed for stage {brief.stage}, not {request.stage}")
         check_weights(request.weights, sum(parameter.numel() for parameter in material.learner.parameters()))
         self.ledger.note(round=request.round)
+        if not self._trained_on:  # A withdrawal has emptied the buffer that it was to rehearse.
+            return Outgoing(messages.Update(change=torch.zeros_like(request.weights)))
         seed = derive_seed(brief.seed, self.name, request.stage, request.round)
         change = train_round(material, self.methods[brief.method], request.weights, request.round, seed)
         return Outgoing(messages.Update(change=change), self._trained_on)

@@ -64,9 +64,12 @@ def describe(batch: Batch, load: Loader, matrix: Tensor, policy: Policy, secret:
     def summed(descriptors: list[Tensor], rank: int) -> tuple[Tensor, Scatter]:
         residuals = torch.cat([patients - patients.mean(0) for patients in descriptors])
         scatter = Scatter.cut(residuals, rank, sum(counts))
-        noise = torch.stack([_noise(secret, slides, residuals.shape[1]) for slides in classes.values()])
-        spread = policy.mean_noise * (scatter.mean_variance / torch.tensor(counts)).sqrt()
-        return torch.stack([patients.mean(0) for patients in descriptors]) + spread[:, None] * noise, scatter
+        spreads = (policy.mean_noise * (scatter.mean_variance / count) ** 0.5 for count in counts)
+        noise = [
+            _noise(secret, slides, residuals.shape[1], spread)
+            for slides, spread in zip(classes.values(), spreads, strict=True)
+        ]
+        return torch.stack([patients.mean(0) for patients in descriptors]) + torch.stack(noise), scatter
 
     sketch_means, sketch_scatter = summed(sketches, policy.directions(distinct) if policy.sketch_scatter else 0)
     mean_rows, slide_scatter = summed(means, policy.directions(distinct))
@@ -84,10 +87,11 @@ def describe(batch: Batch, load: Loader, matrix: Tensor, policy: Policy, secret:
     )
 
 
-def _noise(secret: str, slides: Sequence[Slide], width: int) -> Tensor:
-    """The same patients always get the same noise, so that asking again cannot average it away."""
-    rng = np.random.default_rng([derive_seed(secret, part, width, *sorted(patients_of(slides))) for part in range(4)])
-    return torch.from_numpy(rng.standard_normal(width, np.float32))
+def _noise(secret: str, slides: Sequence[Slide], width: int, spread: float) -> Tensor:
+    """Asking again gives the same noise. Another spread gives another draw: one draw at two scales would cancel."""
+    rounded, patients = f"{spread:.2g}", sorted(patients_of(slides))
+    rng = np.random.default_rng([derive_seed(secret, part, width, rounded, *patients) for part in range(4)])
+    return float(rounded) * torch.from_numpy(rng.standard_normal(width, np.float32))
 
 
 def class_references(batch: Batch, load: Loader, network: Classifier) -> Tensor:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Self
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from fedslide.common.seeds import derive_seed
@@ -110,5 +111,5 @@ class BatchStatistics(TensorRecord):
     slide_scatter: Scatter  # of patients about their class
     region_scatter: Scatter  # of regions about their slide
     patch_variance: Tensor | None  # [D], of patches about their region
-    mean_noise: float = 0
+    mean_noise: float = Field(default=0, ge=0, le=10)
     """Both kinds of means have Gaussian noise of this many times `sqrt(scatter.mean_variance / patients)`."""

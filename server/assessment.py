@@ -23,11 +23,20 @@ class Findings:
     usual_distances: dict[BatchName, float]
 
 
+def _to_score(model: Model) -> Model:
+    """Without the scatter, which is most of a model's size and serves only to adapt it."""
+    if not (head := model.closed_form):
+        return model
+    scatter = head.moments.scatter.replace(directions=head.moments.scatter.directions[:0])
+    return model.replace(closed_form=head.replace(moments=head.moments.replace(scatter=scatter)))
+
+
 def assess(syllabus: Syllabus, candidate: Model, link: Link) -> Findings:
     new = syllabus.taught if syllabus.method.uses_statistics or syllabus.uses_class_means else ()
     width = candidate.network.architecture.width if candidate.network else 0
     requests = {
-        site: messages.Candidate(model=candidate, references_for=numbers_of(site, new)) for site in syllabus.stage.sites
+        site: messages.Candidate(model=_to_score(candidate), references_for=numbers_of(site, new))
+        for site in syllabus.stage.sites
     }
 
     def screen(site: str, reply: messages.Assessment) -> None:
@@ -56,7 +65,8 @@ def fitted(
     shapes = tuple(_with_usual_distance(shape, syllabus, findings.usual_distances) for shape in candidate.shapes)
     model = candidate.replace(fusion=fusion, calibrated=calibrated, shapes=shapes)
     requests = dict.fromkeys(
-        syllabus.stage.sites, messages.Survey(model=model, against=syllabus.stage.parent if is_gated(syllabus) else 0)
+        syllabus.stage.sites,
+        messages.Survey(model=_to_score(model), against=syllabus.stage.parent if is_gated(syllabus) else 0),
     )
 
     def screen(site: str, reply: messages.Tallies) -> None:

@@ -24,6 +24,7 @@ class Coordinator:
         self.store, self.link, self.methods, self.on_round = store, link, methods, on_round
         self.attendance = Attendance(store, link)
         self.planner = Planner(store, link, self.attendance)
+        self._took_back: set[tuple[str, int]] = set()
 
     def settle(self) -> None:
         """Run stages until no batch waits. A site's own failure is an error."""
@@ -70,6 +71,10 @@ class Coordinator:
         for site, loss in losses.items():
             if loss.cause == Cause.UNUSABLE:
                 self.store.put(Hold(site=site, batch=None, reason=f"it {loss.reason}"), site)
+            elif loss.cause == Cause.TOOK_BACK:
+                if (site, stage.number) in self._took_back:  # Or one site could call the stage off for ever.
+                    self.attendance.bench(site, "has called one stage off twice")
+                self._took_back.add((site, stage.number))
         if causes & {Cause.UNUSABLE, Cause.TOOK_BACK}:
             history.cancel(self.store, stage)
             return
@@ -77,6 +82,11 @@ class Coordinator:
         kept = tuple(batch for batch in stage.batches if stage.relearns or batch.site in sites)
         holders = {batch.site for batch in syllabus.batches} | {name.site for name in stage.dropped}
         if (kept or stage.relearns) and not self.attendance.has_quorum(sites, holders):
+            # Sites cannot join a stage that has begun, and a revoked one will not return.
+            others = set(self.link.connected()) - set(losses)
+            if self.attendance.has_quorum(others, holders) or not losses.keys() <= self.link.roster().keys():
+                history.cancel(self.store, stage)
+                return
             reason = "the stage has no quorum without it. It goes on when the site is back, or revoked"
             report(
                 self.store,
@@ -93,9 +103,8 @@ class Coordinator:
         if not (kept or stage.relearns):
             history.cancel(self.store, stage)
             return
-        reached = (
-            [batch.name for batch in syllabus.batches if batch.site in losses]
-            if self.store.has(Checkpoint, stage.number)
-            else []
-        )
+        reached = []
+        if checkpoint := self.store.get(Checkpoint, stage.number):
+            self.store.put(checkpoint.replace(classes=checkpoint.classes or syllabus.classes), stage.number)
+            reached = [batch.name for batch in syllabus.batches if batch.site in losses]
         self.store.put(stage.replace(sites=sites, batches=kept, dropped=(*stage.dropped, *reached)), stage.number)

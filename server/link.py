@@ -180,5 +180,5 @@ def _take(site: str, message: Message, kind: type[R], screen: Screen[R] | None, 
         if screen:
             screen(site, reply)
         heard.replies[site] = reply
-    except ValueError as error:
+    except (ValueError, ArithmeticError, RuntimeError) as error:
         heard.lost[site] = Loss(Cause.UNUSABLE, f"sent an unusable {kind.__name__}: {error}")

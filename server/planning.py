@@ -11,10 +11,11 @@ from fedslide.common.tasks.task import Task
 from fedslide.server import history
 from fedslide.server.attendance import Attendance
 from fedslide.server.link import Cause, Heard, Link
-from fedslide.server.state import Contribution, Federation, Hold, ReleaseNote, Stage, Waiting, catalogue, report
+from fedslide.server.state import Contribution, Federation, Hold, Member, ReleaseNote, Stage, Waiting, catalogue, report
 
 ANSWER_SECONDS = 20
 DELIVERY_SECONDS = 3600
+REDELIVERY_SECONDS = 10
 
 
 class Planner:
@@ -24,6 +25,7 @@ class Planner:
         """Why sites failed at the last poll."""
         self._first_offered: float | None = None
         self._digests: dict[int, str] = {}
+        self._not_before: dict[str, float] = {}
 
     def plan(self) -> Stage | None:
         """A withdrawal has a stage to itself, before any new batch."""
@@ -33,6 +35,8 @@ class Planner:
         with self.store.transaction():
             if self.store.last(ReleaseNote) != newest:  # A rollback came meanwhile, and the sites must have it first.
                 return None
+            revoked = {member.name for member in self.store.all(Member) if member.revoked}
+            heard = {site: reply for site, reply in heard.items() if site not in revoked}
             base, again = history.starting_point(self.store)
             earlier = base.batches if base else ()
             relearns = (base.number if base else 0) != newest and bool(earlier or again)
@@ -78,9 +82,16 @@ class Planner:
     def _poll(self, newest: int) -> dict[str, messages.Announcement]:
         """The announcements of the sites that are fit to take part. Any that lack the newest release are sent it."""
         polled, lost = self._canvass(newest), {}
-        if (release := self._release_for(newest, polled.replies)) is not None:
-            behind = [site for site, reply in polled.replies.items() if reply.release != release.digest]
-            lost = self.link.canvass(dict.fromkeys(behind, release), messages.Done, DELIVERY_SECONDS).lost
+        started, due = time.monotonic(), self._digest_to_hold(newest)
+        if behind := [
+            site
+            for site, reply in polled.replies.items()
+            if due not in (None, reply.release) and self._not_before.get(site, 0) <= started
+        ]:
+            lost = self.link.canvass(dict.fromkeys(behind, self._release(newest)), messages.Done, DELIVERY_SECONDS).lost
+            # A site that cannot take a release must not keep the others waiting on it.
+            pause = 10 * DELIVERY_SECONDS if time.monotonic() - started > DELIVERY_SECONDS else REDELIVERY_SECONDS
+            self._not_before |= dict.fromkeys(lost, time.monotonic() + pause)
             polled = self._canvass(newest)  # After a rollback they have reopened batches.
         lost, benched = polled.lost | lost, self.attendance.benched()
         self.failures = {site: loss.reason for site, loss in lost.items() if loss.cause != Cause.AWAY}
@@ -111,17 +122,14 @@ class Planner:
             self._digests[newest] = self.store.digest(Model, newest)
         return self._digests[newest]
 
-    def _release_for(self, newest: int, heard: Mapping[str, messages.Announcement]) -> messages.Release | None:
-        digest = self._digest_to_hold(newest)
-        if digest is None or all(reply.release == digest for reply in heard.values()):
-            return None
-        federation, lineage = (
-            self.store.require(Federation),
-            tuple(note.number for note in history.lineage(self.store, newest)),
-        )
-        model = self.store.require(Model, newest)
+    def _release(self, number: int) -> messages.Release:
+        federation = self.store.require(Federation)
         return messages.Release(
-            model=model, digest=digest, lineage=lineage, settings=federation.settings, seed=federation.seed
+            model=self.store.require(Model, number),
+            digest=self._digests[number],
+            lineage=tuple(note.number for note in history.lineage(self.store, number)),
+            settings=federation.settings,
+            seed=federation.seed,
         )
 
     def _notices(self, site: str) -> tuple[str, ...]:

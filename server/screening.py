@@ -29,7 +29,7 @@ def check_tensor(name: str, tensor: Tensor, *shape: int) -> None:
 def check_change(change: Tensor, size: int, rate: float, steps: int) -> None:
     """A fresh Adam moves each weight by about the rate in a step, whatever the data, and less as steps cancel."""
     check_tensor("the change", change, size)
-    if (ratio := float(change.double().square().mean().sqrt()) / (rate * steps**0.75)) > LARGEST_CHANGE:
+    if (ratio := float(change.double().square().mean().sqrt()) / (rate * max(steps, 4) ** 0.75)) > LARGEST_CHANGE:
         raise ValueError(f"the change is {ratio:.0f} times what its training could give")
 
 
@@ -55,7 +55,9 @@ def check_description(description: Description, offers: Sequence[Offer], width: 
             if scatter.remainder < 0 or scatter.count != patients or len(scatter.directions) > patients:
                 raise ValueError("a scatter is impossible")
         if batch.patch_variance is not None:
-            check_tensor("the patch variance", batch.patch_variance.sqrt(), width)
+            check_tensor("the patch variance", batch.patch_variance, width)
+            if batch.patch_variance.min() < 0 or batch.patch_variance.double().mean() > 4:
+                raise ValueError("the patch variance is impossible")
         _check_possible(batch, offer, width)
 
 
@@ -66,7 +68,13 @@ def _check_possible(batch: BatchStatistics, offer: Offer, width: int) -> None:
     of_noise = noise**2 * batch.slide_scatter.mean_variance * len(counts) / float(counts.sum())
     left = 1 - float(counts @ batch.slide_means.double().square().mean(1) / counts.sum())
     slack = 1e-4 + 3 * of_noise + 12 * (of_noise / width) ** 0.5
-    if varied > left + slack or batch.sketch_means.abs().max() > (1 + 6 * noise) * width**0.2 + 1e-3:
+    # So do the random features, whose fifth root can only be smaller.
+    of_sketches = float(batch.sketch_means.double().square().mean(1).max()) + batch.sketch_scatter.mean_variance
+    if (
+        varied > left + slack
+        or batch.sketch_scatter.mean_variance > 1
+        or not 0.05 < of_sketches < 1.5 + noise**2 * batch.sketch_scatter.mean_variance
+    ):
         raise ValueError("its means and scatter cannot be those of any bags")
     # What is missing is how one patient's slides differ, which is never nearly all.
     if varied < LEAST_VARIATION * (left - slack) and counts.sum() >= 4 * len(counts):
@@ -114,6 +122,8 @@ def check_assessment(assessment: Assessment, offers: Sequence[Offer], width: int
         raise ValueError("its distances are impossible")
     for references, offer in zip(assessment.references, offers, strict=False):
         check_tensor("a reference", references, len(offer.patients), width)
+        if references.double().norm(dim=1).max() > 1.001:
+            raise ValueError("a reference is longer than a mean of unit vectors")
     for score in assessment.scores:
         for sums, most in ((score.brier, 2), (score.log_loss, -math.log(LEAST_PROBABILITY)), (score.correct, 1)):
             check_tensor("a score", sums, len(GRID))

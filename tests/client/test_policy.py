@@ -15,7 +15,7 @@ from fedslide.common.store import Store
 from helpers import KIDNEY, LUNG, slide
 
 SPEC = FeatureSpec(width=4)
-UPDATE = Update(change=torch.zeros(3))
+UPDATE = Update(change=torch.ones(3))
 
 
 @pytest.fixture
@@ -152,6 +152,8 @@ def relabelled(slides, label):
         (lambda a, b: a[1:] + b, [{"LUSC": 12}]),
         # Each class differs by five or more, and the two together by one.
         (lambda a, b: a[6:] + relabelled(a[:5], "LUSC") + b, []),
+        # Two new classes that add up to nearly one old one.
+        (lambda a, _: a[:6] + relabelled(a[6:11], "LUSC"), []),
     ],
 )
 def test_patients_who_were_taken_back_go_again_only_if_no_few_stand_out(ledger, change, goes):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedslide.client.site import Site
+from fedslide.client.site import Site, TakenBackError
 from fedslide.client.state import Notices, Seal
 from fedslide.common import limits, messages
 from fedslide.common.batches import BatchName
@@ -15,7 +15,7 @@ from fedslide.common.joining import Catalogue
 from fedslide.common.model import Model
 from fedslide.server import coordinator
 from fedslide.server.link import Connection, Link, SitesLostError
-from fedslide.server.state import Activity, Hold, ReleaseNote, Timing, Vouched
+from fedslide.server.state import Activity, Hold, ReleaseNote, Stage, Timing, Vouched
 from fedslide.simulations.bad_sites import BAD_SITES, spoiling
 from helpers import QUICK, load_cohort, new_federation, teach
 
@@ -36,6 +36,10 @@ SPOILERS = {
     "cannot be those of any bags": spoiling(
         describe=lambda r: with_statistics(r, slide_means=2 * r.statistics[0].slide_means)
     ),
+    "its means and scatter": spoiling(
+        describe=lambda r: with_statistics(r, sketch_scatter=r.statistics[0].sketch_scatter.replace(remainder=1e30))
+    ),
+    "Description: it is malformed": spoiling(describe=lambda reply: with_statistics(reply, mean_noise=1e200)),
     "references are not of the batches": spoiling(assess=lambda reply: reply.replace(references=())),
     "Update: it is malformed": spoiling(train=lambda _: messages.Done()),
 }
@@ -145,6 +149,37 @@ def test_without_a_quorum_a_stage_waits(slides_and_spec, monkeypatch):
     monkeypatch.setattr(coordinator.Coordinator, "_go_on_without", then_they_return)
     model = federation.settle(lambda number: number == 1 and away.update(["South", "West"]), away)
     assert "no quorum" in told[0].reason and (model.release, len(model.batches)) == (1, 3)
+
+
+def test_a_stage_that_can_never_have_a_quorum_is_planned_again(slides_and_spec):
+    slides, spec = slides_and_spec
+    federation, away = new_federation(**QUICK), {"West"}
+    teach(federation, slides, spec, ["nsclc"])
+    federation.store.put(Timing(gather_seconds=0, patience_seconds=1e-9, quorum=0.5))
+    federation.add([slide for slide in slides if (slide.task, slide.site) == ("rcc", "North")], spec)
+    model = federation.settle(lambda _: (away.clear(), away.add("South")), away)
+    assert (model.release, federation.store.require(Stage, 2).sites) == (2, ("North", "West"))
+
+
+def test_a_site_cannot_call_a_stage_off_for_ever(slides_and_spec):
+    class Stubborn(Site):
+        def describe(self, request):
+            raise TakenBackError
+
+    federation = new_federation("statistics")
+    federation.impostors["West"] = Stubborn
+    with pytest.raises(SitesLostError, match="West has called one stage off twice"):
+        teach(federation, *slides_and_spec, ["nsclc"])
+    assert len(federation.store.require(Model, 1).batches) == 2
+
+
+def test_a_repeated_request_is_worked_on_once(slides_and_spec):
+    rounds = []
+    federation = new_federation(**QUICK)
+    federation.impostors["West"] = spoiling(train=lambda reply: rounds.append(reply) or reply)
+    deliver = federation.grid.deliver
+    federation.grid.deliver = lambda request: deliver(request) and deliver(request)
+    assert teach(federation, *slides_and_spec, ["nsclc"]).release == 1 and len(rounds) == QUICK["rounds"]
 
 
 def test_a_failure_that_passes_changes_nothing(slides_and_spec, model_file):

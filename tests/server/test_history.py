@@ -120,6 +120,20 @@ def test_a_withdrawal_ends_the_running_stage_and_keeps_an_absent_sites_statistic
     assert list(map(str, model.batches)) == ["North/1", "North/2", "South/1"] and model.contributors == ("North",)
 
 
+def test_a_site_that_sealed_its_batch_under_a_withdrawn_release_takes_part(slides_and_spec):
+    slides, spec = slides_and_spec
+    federation, away = new_federation(**QUICK), set()
+    federation.add([slide for slide in slides if (slide.task, slide.site) == ("nsclc", "North")], spec)
+    federation.overhear(lambda _, request, __: b"evaluate.survey" in request and away.add("North"))
+    federation.settle(away=away)
+    federation.add([slide for slide in slides if slide.task == "nsclc" and slide.site != "North"], spec)
+    federation.settle(away=["North"])
+    federation.settle()
+    assert federation.ledgers["North"].store.require(Seal, 1).release == 2
+    history.withdraw(federation.store, [BatchName("West", 1)])
+    assert len(federation.settle().batches) == 2 and federation.ledgers["North"].store.all(Shelf)
+
+
 def test_a_site_takes_a_batch_back_in_the_middle_of_a_stage(slides_and_spec):
     slides, spec = slides_and_spec
     federation = new_federation(**QUICK)
