@@ -19,6 +19,8 @@ class Moments(TensorRecord):
     allowances: Tensor  # [classes], as shares of the squared distance to the nearest other class
     noise: Tensor | None = None  # [classes], the variance of the noise on each entry of a class's mean
     priors: Tensor | None = None  # [classes], added to the scores
+    greatest_margin: float | None = None
+    """Scores are scaled down until a typical class's mean leads its nearest rival by no more."""
 
 
 class ClosedFormHead(TensorRecord):
@@ -48,12 +50,10 @@ class ClosedFormHead(TensorRecord):
             .nan_to_num(posinf=0)
             .clamp_min(0)
         )
-        bias = (
-            moments.allowances * apart
-            - lengths / 2
-            - weight @ centre
-            + (0 if moments.priors is None else moments.priors)
-        )
+        bias = moments.allowances * apart - lengths / 2 - weight @ centre
+        if moments.greatest_margin and (margin := float(apart.median()) / 2) > moments.greatest_margin:
+            weight, bias = (part * (moments.greatest_margin / margin) for part in (weight, bias))
+        bias += 0 if moments.priors is None else moments.priors
         kept = moments.replace(scatter=moments.scatter.within(DIRECTIONS_KEPT))
         return cls(matrix=matrix, moments=kept, weight=weight.float(), bias=bias.float())
 

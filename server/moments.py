@@ -18,6 +18,9 @@ MOST_STAND_INS, REGIONS_OF_A_STAND_IN, MOST_DIRECTIONS = 1024, 12, 256
 REMAINDER_KEPT = 0.2
 # Slides vary in the ways that other tasks' slides and regions do, more than in all ways alike.
 BORROWED_SHARE = 0.7
+# Few patients and many features make any classes look far apart. Unchecked, the head would drown HIT out, and an
+# uncalibrated release would be sure of its mistakes.
+GREATEST_LOG_ODDS = 6
 
 
 def sum_moments(
@@ -49,6 +52,7 @@ def sum_moments(
         allowances=(settings.new_site_allowance * same_site_chance).float(),
         noise=shares.square().float() @ noise,
         priors=(settings.prior_strength * CLOSED_FORM_SCALE * patients.sum(1).log()).float(),
+        greatest_margin=GREATEST_LOG_ODDS * CLOSED_FORM_SCALE,
     )
 
 

@@ -19,7 +19,7 @@ TOP_REGIONS = 4
 LONGEST_SIDE, PAGE_SIDE, CROP_SIDE, PAGE_CROP_SIDE = 1280, 560, 512, 168
 # Neither is a colour of haematoxylin or eosin, and they differ to colour-blind eyes too.
 FOR, AGAINST, NEUTRAL = np.array([255, 140, 0]), np.array([0, 110, 255]), np.array([225, 225, 225])
-MOST_OPACITY = 0.7
+MOST_OPACITY = 0.55
 
 
 @dataclass(frozen=True)

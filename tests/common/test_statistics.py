@@ -76,6 +76,24 @@ def test_the_head_from_two_sites_is_the_discriminant_of_their_pooled_patients(mo
     torch.testing.assert_close(head.scores(queries).log_softmax(1), expected.log_softmax(1), atol=1e-4, rtol=1e-4)
 
 
+def test_a_margin_is_capped_and_noise_on_a_mean_costs_its_class_nothing():
+    generator, scatter = (
+        torch.Generator().manual_seed(0),
+        Scatter(directions=torch.zeros(0, 4000), remainder=1, count=1),
+    )
+    means = 0.5 * torch.randn(2, 4000, generator=generator)
+    clean = Moments(means=means, scatter=scatter, shrinkage=0, allowances=torch.zeros(2))
+    capped = ClosedFormHead.solve(torch.eye(1), clean.replace(greatest_margin=9)).scores(means)
+    assert float(capped[0, 0] - capped[0, 1]) == pytest.approx(9, rel=1e-3)
+    noisy = clean.replace(means=means + torch.tensor([[0.5], [0]]) * torch.randn(4000, generator=generator))
+    halfway = means.mean(0, keepdim=True)
+    plain, corrected = (
+        float(ClosedFormHead.solve(torch.eye(1), noisy.replace(noise=noise)).scores(halfway).diff())
+        for noise in (None, torch.tensor([0.25, 0]))
+    )
+    assert plain > 400 and abs(corrected) < 50
+
+
 def test_an_allowance_moves_the_boundary_by_its_share_of_the_gap():
     scatter = Scatter(directions=torch.zeros(0, 1), remainder=1, count=1)
     moments = Moments(
