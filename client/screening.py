@@ -31,9 +31,14 @@ def check_request(request: messages.Request, spec: FeatureSpec | None, methods: 
     if not request.is_finite():
         raise ValueError("it holds numbers that are not finite")
     if isinstance(request, messages.Describe) and spec:
-        _check_tensor("the sketch's matrix", request.sketch_matrix, spec.width, SKETCH_WIDTH)
+        _check_tensor(
+            "the sketch's matrix",
+            request.sketch_matrix,
+            spec.width,
+            SKETCH_WIDTH if request.sketch_matrix.numel() else 0,
+        )
         # Long directions would single patients out, past the noise that hides them.
-        if (request.sketch_matrix.norm(dim=0) - 1).abs().max() > 1e-2:
+        if ((request.sketch_matrix.norm(dim=0) - 1).abs() > 1e-2).any():
             raise ValueError("the sketch's directions are not of unit length")
     elif isinstance(request, messages.Brief):
         _check_method(request.method, request.settings, methods)

@@ -1,7 +1,7 @@
 """A site's answer to each request. Every answer is safe to give again."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from fedslide.client.cohorts.cache import Cache
 from fedslide.client.groups import validation_groups
 from fedslide.client.ledger import Ledger
 from fedslide.client.policy import Gate, Outgoing
+from fedslide.client.rewinding import Rewinder
 from fedslide.client.screening import UnusableError, check_request, check_weights
 from fedslide.client.state import Batch, Cell, Seal, cell_of
 from fedslide.client.summaries import class_references, describe, usual_distance
@@ -48,6 +49,7 @@ class Site:
         self.gate = Gate(store)
         self.name = self.ledger.profile.name
         self._keeper = Keeper(store, self.name, self._bag)
+        self._rewinder = Rewinder(self.ledger, self._keeper)
         self._trained_on: list[Cell] = []
 
     def _located(self, path: str) -> str:
@@ -76,8 +78,8 @@ class Site:
     def announce(self, poll: messages.Poll) -> Outgoing:
         if poll.newest is not None and self.store.last(Model) > poll.newest:
             with self.store.transaction():
-                self._rewind(range(1, poll.newest + 1))
-                self._keep_models(range(1, poll.newest + 1), digest="")
+                self._rewinder.rewind(range(1, poll.newest + 1))
+                self._rewinder.keep_models(range(1, poll.newest + 1), digest="")
         self.ledger.form_batches(poll.catalogue)
         self.ledger.hear_notices(poll.notices)
         taken_back, batches = self.ledger.taken_back(), self.ledger.open_batches()
@@ -101,7 +103,7 @@ class Site:
 
     def prepare(self, brief: messages.Brief) -> Outgoing:
         with self.store.transaction():
-            self._rewind(brief.lineage)
+            self._rewinder.rewind(brief.lineage)
             self.store.put(brief)
             self.ledger.note(stage=brief.stage, round=0, batches=brief.batches)
         self.cache.forget(self)
@@ -138,7 +140,7 @@ class Site:
         model = candidate.model
         scorer = Scorer(model, self.device)
         groups = validation_groups(self.store, self._batches_in(model))
-        self._reopen([seal for seal in self.store.all(Seal) if seal.batch in candidate.references_for])
+        self._rewinder.reopen([seal for seal in self.store.all(Seal) if seal.batch in candidate.references_for])
         batches = [self.ledger.open_batch(number) for number in candidate.references_for]
         network = scorer.network
         assessment = messages.Assessment(
@@ -158,7 +160,7 @@ class Site:
     def accept(self, release: messages.Release) -> Outgoing:
         """Keep the release, and seal the batches that it holds."""
         model = release.model
-        self._rewind(release.lineage, self._batches_in(model))
+        self._rewinder.rewind(release.lineage, self._batches_in(model))
         batches = [batch for batch in self.ledger.open_batches() if batch.number in self._batches_in(model)]
         method, shelves, kept = self.methods[model.method], [], None
         if batches and model.network:
@@ -173,34 +175,9 @@ class Site:
             for batch in batches:
                 self.store.put(Seal(batch=batch.number, release=model.release), batch.number)
             self.store.put(model, model.release)
-            self._keep_models(release.lineage, release.digest)
+            self._rewinder.keep_models(release.lineage, release.digest)
         self.cache.forget(self)
         return Outgoing(messages.Done())
-
-    def _rewind(self, lineage: Collection[int], held: Collection[int] | None = None) -> None:
-        """Reopen what was sealed by a release that no longer counts: its buffered gradients are that release's."""
-        gone = self.ledger.taken_back()
-        self._reopen(
-            [
-                seal
-                for seal in self.store.all(Seal)
-                if seal.release not in lineage or seal.batch in gone or (held is not None and seal.batch not in held)
-            ]
-        )
-
-    def _reopen(self, seals: Sequence[Seal]) -> None:
-        if seals:
-            with self.store.transaction():
-                self._keeper.forget([self.ledger.batch(seal.batch) for seal in seals])
-                for seal in seals:
-                    self.store.delete(Seal, seal.batch)
-
-    def _keep_models(self, lineage: Collection[int], digest: str) -> None:
-        """Any other release may hold what has been withdrawn."""
-        for number in self.store.keys(Model):
-            if isinstance(number, int) and number not in lineage:
-                self.store.delete(Model, number)
-        self.ledger.note(release=self.store.last(Model), digest=digest)
 
     def _batches_in(self, model: Model) -> list[int]:
         return [name.number for name in model.batches if name.site == self.name]

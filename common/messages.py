@@ -79,6 +79,7 @@ class Describe(Request):
     message_type = "query.describe"
     batches: tuple[int, ...]
     sketch_matrix: Tensor
+    """`[D, 4096]`, or `[D, 0]` for a method that has no use for sketches."""
 
 
 class Description(Reply):

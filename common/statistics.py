@@ -53,8 +53,10 @@ class Scatter(TensorRecord):
         rows, width = residuals.shape
         rank = min(rank, rows, width)
         if not rank:
-            directions = residuals[:0]
-        elif rows <= width:
+            return cls(
+                directions=residuals[:0].float(), remainder=float(residuals.square().sum()) / max(width, 1), count=count
+            )
+        if rows <= width:
             directions = torch.linalg.eigh(residuals @ residuals.T).eigenvectors[:, rows - rank :].T @ residuals
         else:
             directions = square_root(residuals.T @ residuals)[width - rank :]
@@ -75,7 +77,7 @@ class Scatter(TensorRecord):
     @property
     def mean_variance(self) -> float:
         """Of one patient, along an average direction."""
-        return (float(self.directions.double().square().sum()) / self.directions.shape[1] + self.remainder) / self.count
+        return (float(self.directions.double().square().sum(0).mean().nan_to_num()) + self.remainder) / self.count
 
     def leading(self, rank: int) -> "Scatter":
         """With orthogonal directions, which do not depend on the order that it was summed in."""

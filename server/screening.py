@@ -11,7 +11,7 @@ from fedslide.common.abstention import DISTANCE_EDGES, PROBABILITY_EDGES
 from fedslide.common.batches import BatchName, Offer
 from fedslide.common.fusion import GRID
 from fedslide.common.messages import LEAST_PROBABILITY, Assessment, Description, GroupScore, GroupTally, Tallies
-from fedslide.common.statistics import SKETCH_WIDTH, BatchStatistics
+from fedslide.common.statistics import BatchStatistics
 
 # Honest changes are under 1, or a few where each patient has many slides.
 LARGEST_CHANGE = 8
@@ -33,7 +33,7 @@ def check_change(change: Tensor, size: int, rate: float, steps: int) -> None:
         raise ValueError(f"the change is {ratio:.0f} times what its training could give")
 
 
-def check_description(description: Description, offers: Sequence[Offer], width: int) -> None:
+def check_description(description: Description, offers: Sequence[Offer], width: int, sketch_width: int) -> None:
     if len(description.statistics) != len(offers):
         raise ValueError("it is not of the batches asked for")
     for batch, offer in zip(description.statistics, offers, strict=True):
@@ -43,15 +43,15 @@ def check_description(description: Description, offers: Sequence[Offer], width: 
             tuple(offer.patients.values()),
         ):
             raise ValueError("its counts are not those announced")
-        check_tensor("a class mean", batch.sketch_means, len(batch.labels), SKETCH_WIDTH)
+        check_tensor("a class mean", batch.sketch_means, len(batch.labels), sketch_width)
         check_tensor("a class mean", batch.slide_means, len(batch.labels), width)
         patients = sum(batch.patients)
         for scatter, columns in (
-            (batch.sketch_scatter, SKETCH_WIDTH),
+            (batch.sketch_scatter, sketch_width),
             (batch.slide_scatter, width),
             (batch.region_scatter, width),
         ):
-            check_tensor("a scatter", scatter.directions, scatter.directions.numel() // columns, columns)
+            check_tensor("a scatter", scatter.directions, scatter.directions.numel() // max(columns, 1), columns)
             if scatter.remainder < 0 or scatter.count != patients or len(scatter.directions) > patients:
                 raise ValueError("a scatter is impossible")
         if batch.patch_variance is not None:
@@ -69,7 +69,9 @@ def _check_possible(batch: BatchStatistics, offer: Offer, width: int) -> None:
     left = 1 - float(counts @ batch.slide_means.double().square().mean(1) / counts.sum())
     slack = 1e-4 + 3 * of_noise + 12 * (of_noise / width) ** 0.5
     # So do the random features, whose fifth root can only be smaller.
-    of_sketches = float(batch.sketch_means.double().square().mean(1).max()) + batch.sketch_scatter.mean_variance
+    of_sketches = (
+        float(batch.sketch_means.double().square().mean(1).max().nan_to_num(1)) + batch.sketch_scatter.mean_variance
+    )
     if (
         varied > left + slack
         or batch.sketch_scatter.mean_variance > 1

@@ -67,7 +67,7 @@ class StageRun:
         }
 
         def screen(site: str, reply: messages.Description) -> None:
-            screening.check_description(reply, offers_of(site, missing), self.syllabus.spec.width)
+            screening.check_description(reply, offers_of(site, missing), *matrix.shape)
 
         replies = self.link.ask(requests, messages.Description, screen)
         with self.syllabus.saving():

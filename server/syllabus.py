@@ -60,6 +60,8 @@ class Syllabus:
         return sum(batch.patients for batch in self.batches if batch.site == site)
 
     def matrix(self) -> Tensor:
+        if not self.method.has_closed_form:
+            return torch.zeros(self.spec.width, 0)
         if not self.store.has(SketchMatrix):
             self.store.put(SketchMatrix(matrix=sketch_matrix(self.spec.width, self.federation.seed)))
         return self.store.require(SketchMatrix).matrix

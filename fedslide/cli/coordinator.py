@@ -169,7 +169,7 @@ def export(
     release: Annotated[int | None, typer.Option(metavar="N", help="By default the newest.")] = None,
 ) -> None:
     """Write a release as one model file, with its model card."""
-    from fedslide.server.daemon.folder import card_file, export
+    from fedslide.server.daemon.releases import card_file, export
 
     print(f"Wrote release {export(folder, out, release)} to {out}, and its model card to {card_file(out)}.")
 
@@ -186,7 +186,7 @@ def revoke(folder: Folder, site: str) -> None:
 @app.command()
 def withdraw(folder: Folder, site: str) -> None:
     """Shut a site out, and take all that it has taught out of the model."""
-    from fedslide.server.daemon.folder import withdraw
+    from fedslide.server.daemon.releases import withdraw
 
     releases = withdraw(folder, site)
     print(f"Withdrew {site}, and deleted its statistics and references.")
@@ -197,7 +197,7 @@ def withdraw(folder: Folder, site: str) -> None:
 @app.command()
 def rollback(folder: Folder, release: int) -> None:
     """Return to an earlier release. The sites follow, and later batches are held."""
-    from fedslide.server.daemon.folder import roll_back
+    from fedslide.server.daemon.releases import roll_back
 
     print(f"Release {roll_back(folder, release)} is release {release} again. `status` lists the batches now held.")
 
@@ -207,7 +207,7 @@ def retry(
     folder: Folder, names: Annotated[list[str] | None, typer.Argument(metavar="[SITE_OR_BATCH]...")] = None
 ) -> None:
     """Let held sites or batches, such as North/2, into the next stage. Without names, all of them."""
-    from fedslide.server.daemon.folder import retry
+    from fedslide.server.daemon.releases import retry
 
     print(f"No longer held: {', '.join(retry(folder, names or ()))}.")
 

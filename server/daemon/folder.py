@@ -1,6 +1,6 @@
-"""What a consortium lead does to a coordinator's folder. All of it works whether or not the daemon runs."""
+"""A coordinator's folder, its sites and its tasks. All of this works whether or not the daemon runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedslide.common import limits
@@ -8,7 +8,7 @@ from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import DEFAULT_ENCODER, LOCAL, text_side
 from fedslide.common.errors import InputError, look_up, refuse
 from fedslide.common.feature_spec import Origin
-from fedslide.common.files import make_folder, write_file, written_aside
+from fedslide.common.files import write_file, written_aside
 from fedslide.common.identity import canonical
 from fedslide.common.joining import Invitation, JoinRequest, fingerprint, split_address
 from fedslide.common.state_folder import PRIVATE, new_folder, open_store, state_file
@@ -16,7 +16,7 @@ from fedslide.common.store import Store
 from fedslide.common.tasks.task import ClassName, Task, load_task, plain
 from fedslide.server import history
 from fedslide.server.daemon.certificates import make_certificates, read_certificates
-from fedslide.server.state import Federation, Hold, Member, ReleaseNote, Timing, Vouched
+from fedslide.server.state import Federation, Member, Timing
 
 SIDE = "coordinator"
 CERTIFICATE, KEY, INVITATION = "certificate.pem", "key.pem", "invitation.toml"
@@ -97,46 +97,14 @@ def admit(folder: Path, request_file: Path) -> Member:
 
 
 def revoke(folder: Path, site: str) -> None:
-    _revoke(open_store(folder, SIDE), site)
+    revoke_in(open_store(folder, SIDE), site)
 
 
-def _revoke(store: Store, site: str) -> None:
+def revoke_in(store: Store, site: str) -> None:
     members = {member.name: member for member in store.all(Member)}
     if not members:
         raise InputError(f"There is no site {site!r}: none has been admitted.")
     store.put(look_up(members, site, "site").replace(revoked=True), site)
-
-
-def withdraw(folder: Path, site: str) -> list[int]:
-    """Revoke a site and take it out of the model. Gives the releases that still hold it."""
-    store = open_store(folder, SIDE)
-    with store.transaction():
-        _revoke(store, site)
-        names = history.batches_of(store, site)
-        history.withdraw(store, names)
-        store.delete(Hold, site)
-    return [note.number for note in store.all(ReleaseNote) if any(name.site == site for name in note.reached_by)]
-
-
-def roll_back(folder: Path, release: int) -> int:
-    return history.roll_back(open_store(folder, SIDE), release)
-
-
-def retry(folder: Path, names: Sequence[str]) -> list[str]:
-    """Lift the holds on these sites or batches, or on all. Gives those lifted."""
-    store = open_store(folder, SIDE)
-    with store.transaction():
-        holds = store.all(Hold)
-        if not holds:
-            raise InputError("Nothing is held.")
-        for name in names:
-            look_up({key: None for hold in holds for key in (hold.site, hold.name)}, name, "held site or batch")
-        lifted = [hold for hold in holds if not names or hold.site in names or hold.name in names]
-        for hold in lifted:
-            store.delete(Hold, hold.name)
-            for batch in history.batches_of(store, hold.site) if hold.batch is None else ():
-                store.put(Vouched(), str(batch))
-    return [hold.name for hold in lifted]
 
 
 def back_up(folder: Path, out: Path) -> None:
@@ -177,32 +145,3 @@ def add_task(folder: Path, name_or_file: str) -> Task:
         prototype_buffer(store, federation.text_encoder, {task.name: task}, classes)
     store.put(task, task.name)
     return task
-
-
-def export(folder: Path, out: Path, release: int | None = None) -> int:
-    store = open_store(folder, SIDE)
-    newest = store.last(ReleaseNote)
-    if not newest:
-        raise InputError("There is no release yet. `fedslide coordinator status` says what the first one waits for.")
-    if release is not None and not 1 <= release <= newest:
-        raise InputError(f"There is no release {release}. Choose one from 1 to {newest}.")
-    gone = history.withdrawn_in(store, store.require(ReleaseNote, release or newest))
-    if gone and release is None:
-        raise InputError(
-            f"Release {newest} still holds {', '.join(map(str, gone))}, which was withdrawn. Let `fedslide coordinator "
-            "run` make the next release, or name this one with --release."
-        )
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Give a file's name, such as {out / 'model.safetensors'}.")
-    from fedslide.common.model import Model
-    from fedslide.server.daemon.card import render_card
-
-    make_folder(out.parent)
-    model = store.require(Model, release or newest)
-    model.save(out)
-    write_file(card_file(out), render_card(model, store.require(ReleaseNote, model.release), gone))
-    return model.release
-
-
-def card_file(model: Path) -> Path:
-    return model.with_name(f"{model.name.removesuffix('.safetensors')}.card.html")

@@ -20,6 +20,7 @@ from fedslide.common.state_folder import open_store
 from fedslide.common.supervisor import free_port
 from fedslide.common.tasks.task import Task
 from fedslide.server.daemon import folder as lead
+from fedslide.server.daemon.releases import export
 from fedslide.server.state import Activity, Federation, ReleaseNote, open_stage
 from fedslide.simulations.federation import LocalFederation
 from fedslide.simulations.loopback import Loopback, wait_for
@@ -98,7 +99,7 @@ def _undisturbed(folder: Path, tasks: Sequence[Task], federation: Federation) ->
 def _faults_in(coordinator: Path, sites: Sequence[SiteFolder], expected: Model) -> list[str]:
     models = []
     for number in range(1, open_store(coordinator, COORDINATOR).last(ReleaseNote) + 1):
-        lead.export(coordinator, path := coordinator.with_name(f"release{number}.safetensors"), number)
+        export(coordinator, path := coordinator.with_name(f"release{number}.safetensors"), number)
         models.append(Model.load(path))
     last = models[-1]
     assert last.network and expected.network and last.closed_form and expected.closed_form

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
+import fedslide
+from fedslide.client.audit import read_audit
 from fedslide.client.cohorts.bag_files import read_bag
 from fedslide.common.inference import Scorer
 from fedslide.common.model import Model
 from fedslide.common.store import Store
+from fedslide.server.daemon.releases import export
 from helpers import CPU
 
 FIRST = Path(__file__).with_name("1")
@@ -40,3 +43,14 @@ def test_every_stored_record_opens(tmp_path, side):
     counts = sqlite3.connect(path).execute("SELECT kind, count(*) FROM records GROUP BY kind").fetchall()
     assert len(counts) >= 10
     assert [(kind, len(Store(path).all(kinds[kind]))) for kind, _ in counts] == counts
+
+
+def test_an_old_folder_exports_its_release_and_shows_its_audit_record(tmp_path):
+    for side in HOMES:
+        shutil.copy(FIRST / f"{side}.db", tmp_path)
+    export(tmp_path, tmp_path / "model.safetensors")
+    assert "not recorded" in (tmp_path / "model.card.html").read_text()
+    (answer,) = fedslide.predict(tmp_path / "model.safetensors", FIRST / "bag.h5")
+    assert (answer.status, answer.distance) == ("ok", None)
+    audit = read_audit(Store(tmp_path / "site.db"))
+    assert audit.entries and audit.fault is None

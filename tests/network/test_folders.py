@@ -18,6 +18,7 @@ from fedslide.common.joining import Catalogue
 from fedslide.common.state_folder import open_store
 from fedslide.common.supervisor import free_port
 from fedslide.server.daemon import folder as coordinator
+from fedslide.server.daemon import releases
 from fedslide.server.daemon.certificates import make_certificates
 from fedslide.server.daemon.status import read_status
 from fedslide.server.state import Timing
@@ -93,7 +94,7 @@ def test_a_task_may_gain_classes_but_not_lose_them(lead, tmp_path):
 def test_nothing_to_export_or_predict_with_yet(lead, site, cohort, tmp_path):
     assert read_status(lead).release == 0
     with pytest.raises(InputError, match="no release yet"):
-        coordinator.export(lead, tmp_path / "model")
+        releases.export(lead, tmp_path / "model")
     with pytest.raises(InputError, match="no release yet"):
         fedslide.predict(site.path, cohort / "features")
 
@@ -178,14 +179,14 @@ def test_the_leads_ways_back(lead, slides_and_spec, tmp_path):
     for site in ("North", "West"):
         teach(federation, [slide for slide in slides if slide.site == site], spec, ["nsclc"])
 
-    assert coordinator.roll_back(lead, 1) == 3 and read_status(lead).held[0].name == "West/1"
+    assert releases.roll_back(lead, 1) == 3 and read_status(lead).held[0].name == "West/1"
     with pytest.raises(InputError, match="Did you mean 'West/1'"):
-        coordinator.retry(lead, ["West/2"])
-    assert coordinator.retry(lead, ["West"]) == ["West/1"] and federation.settle().release == 4
-    assert coordinator.withdraw(lead, "West") == [2, 4]
+        releases.retry(lead, ["West/2"])
+    assert releases.retry(lead, ["West"]) == ["West/1"] and federation.settle().release == 4
+    assert releases.withdraw(lead, "West") == [2, 4]
     with pytest.raises(InputError, match="still holds West/1"):
-        coordinator.export(lead, tmp_path / "model.safetensors")
-    assert federation.settle().contributors == () and coordinator.export(lead, tmp_path / "model.safetensors") == 5
+        releases.export(lead, tmp_path / "model.safetensors")
+    assert federation.settle().contributors == () and releases.export(lead, tmp_path / "model.safetensors") == 5
 
     coordinator.back_up(lead, tmp_path / "copy")
     status = read_status(tmp_path / "copy")

@@ -14,7 +14,7 @@ from fedslide.client.state import Batch
 from fedslide.client.training.buffer import Shelf
 from fedslide.common.flower_private import from_wire
 from fedslide.common.inference import Scorer, embed
-from fedslide.common.statistics import sketch
+from fedslide.common.statistics import BatchStatistics, sketch
 from fedslide.server.link import SitesLostError
 from fedslide.server.syllabus import References
 from fedslide.simulations.synthetic import Shape, generate_cohort
@@ -129,6 +129,12 @@ def test_hit_learns_from_features_that_hardly_vary(own_cohort):
     assert sum(model.classes[n] == slide.class_name for n, slide in zip(answers, slides, strict=True)) > 0.7 * len(
         slides
     )
+
+
+def test_a_method_without_a_closed_form_head_is_sent_no_sketch(slides_and_spec):
+    federation = new_federation("scda", **QUICK)
+    assert teach(federation, *slides_and_spec).shapes
+    assert {batch.sketch_means.numel() for batch in federation.store.all(BatchStatistics)} == {0}
 
 
 def test_a_task_gains_a_class(slides_and_spec):

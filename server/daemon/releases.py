@@ -1,0 +1,72 @@
+"""What a consortium lead does with releases. All of this works whether or not the daemon runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedslide.common.errors import InputError, look_up
+from fedslide.common.files import make_folder, write_file
+from fedslide.common.state_folder import open_store
+from fedslide.server import history
+from fedslide.server.daemon.folder import SIDE, revoke_in
+from fedslide.server.state import Hold, ReleaseNote, Vouched
+
+
+def export(folder: Path, out: Path, release: int | None = None) -> int:
+    store = open_store(folder, SIDE)
+    newest = store.last(ReleaseNote)
+    if not newest:
+        raise InputError("There is no release yet. `fedslide coordinator status` says what the first one waits for.")
+    if release is not None and not 1 <= release <= newest:
+        raise InputError(f"There is no release {release}. Choose one from 1 to {newest}.")
+    gone = history.withdrawn_in(store, store.require(ReleaseNote, release or newest))
+    if gone and release is None:
+        raise InputError(
+            f"Release {newest} still holds {', '.join(map(str, gone))}, which was withdrawn. Let `fedslide coordinator "
+            "run` make the next release, or name this one with --release."
+        )
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give a file's name, such as {out / 'model.safetensors'}.")
+    from fedslide.common.model import Model
+    from fedslide.server.daemon.card import render_card
+
+    make_folder(out.parent)
+    model = store.require(Model, release or newest)
+    model.save(out)
+    write_file(card_file(out), render_card(model, store.require(ReleaseNote, model.release), gone))
+    return model.release
+
+
+def card_file(model: Path) -> Path:
+    return model.with_name(f"{model.name.removesuffix('.safetensors')}.card.html")
+
+
+def withdraw(folder: Path, site: str) -> list[int]:
+    """Revoke a site and take it out of the model. Gives the releases that still hold it."""
+    store = open_store(folder, SIDE)
+    with store.transaction():
+        revoke_in(store, site)
+        names = history.batches_of(store, site)
+        history.withdraw(store, names)
+        store.delete(Hold, site)
+    return [note.number for note in store.all(ReleaseNote) if any(name.site == site for name in note.reached_by)]
+
+
+def roll_back(folder: Path, release: int) -> int:
+    return history.roll_back(open_store(folder, SIDE), release)
+
+
+def retry(folder: Path, names: Sequence[str]) -> list[str]:
+    """Lift the holds on these sites or batches, or on all. Gives those lifted."""
+    store = open_store(folder, SIDE)
+    with store.transaction():
+        holds = store.all(Hold)
+        if not holds:
+            raise InputError("Nothing is held.")
+        for name in names:
+            look_up({key: None for hold in holds for key in (hold.site, hold.name)}, name, "held site or batch")
+        lifted = [hold for hold in holds if not names or hold.site in names or hold.name in names]
+        for hold in lifted:
+            store.delete(Hold, hold.name)
+            for batch in history.batches_of(store, hold.site) if hold.batch is None else ():
+                store.put(Vouched(), str(batch))
+    return [hold.name for hold in lifted]
