@@ -11,7 +11,7 @@ from fedslide.client.state import Batch
 from fedslide.common.bags import Bag
 from fedslide.common.batches import Policy
 from fedslide.common.classifier import Classifier
-from fedslide.common.familiarity import TaskShape
+from fedslide.common.familiarity import TaskShape, distances
 from fedslide.common.inference import embed
 from fedslide.common.seeds import derive_seed
 from fedslide.common.statistics import BatchStatistics, Scatter, sketch, square_root
@@ -102,5 +102,5 @@ def class_references(batch: Batch, load: Loader, network: Classifier) -> Tensor:
 
 def usual_distance(batch: Batch, load: Loader, shapes: Sequence[TaskShape]) -> float:
     shape = next(shape for shape in shapes if shape.task == batch.task)
-    found = shape.distance(torch.stack([bag.regions.mean(0) for bag in _bags(batch.training, load)]))
-    return float((patient_weights(batch.training) @ found[:, None]).mean())
+    found = distances([shape], _bags(batch.training, load))
+    return float((patient_weights(batch.training) @ found).mean())

@@ -1,21 +1,24 @@
-"""How far a slide is from all that a model has learned, from the cohort statistics of slides' mean rows."""
+"""How far a slide is from all that a model has learned, from the cohort statistics."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from fedslide.common.bags import Bag, in_groups
 from fedslide.common.statistics import Scatter
 from fedslide.common.tensor_records import TensorRecord
 
 SHRINKAGE = 0.1
 MOST_DIRECTIONS = 128
+MOST_REGIONS = 256
+WITHIN_WEIGHT = 0.5
 
 
 class TaskShape(TensorRecord):
-    """A Gaussian about each class of a task. Tasks vary in ways and by amounts of their own, so they share nothing."""
+    """A Gaussian of regions about each class of a task. Each task varies in its own ways, so tasks share nothing."""
 
     task: str
     means: Tensor  # [classes, D]
@@ -33,13 +36,25 @@ class TaskShape(TensorRecord):
         directions = cut.directions / (lengths[:, None] + ridge).sqrt()
         return cls(task=task, means=means, directions=directions, usual=math.log(max(expected, 1e-9) / scatter.count))
 
-    def distance(self, slide_means: Tensor) -> Tensor:
-        """`[B]`: the log of the squared Mahalanobis distance to the nearest class, relative to a usual slide's."""
-        residuals = slide_means[:, None] - self.means
-        unexplained = residuals.square().sum(2) - (residuals @ self.directions.T).square().sum(2)
-        return unexplained.amin(1).clamp_min(1e-9).log() - self.usual
+    def distance(self, bags: Sequence[Bag]) -> Tensor:
+        """`[B]`: a log, less a usual slide's, of the squared Mahalanobis distances of a bag's mean from the nearest
+        class and of its regions from that mean.
+
+        The bag's mean alone would not do: rows of noise average to a point in the middle of all the classes.
+        """
+        samples = [bag.regions[:: -(-len(bag) // MOST_REGIONS)] for bag in bags]
+        sizes = torch.tensor([len(rows) for rows in samples])
+        rows, owners = torch.cat(samples), torch.arange(len(bags)).repeat_interleave(sizes)
+        centres = torch.stack([own.mean(0) for own in samples])
+        within = torch.zeros(len(bags)).index_add_(0, owners, self._unexplained(rows - centres[owners])) / sizes
+        return (WITHIN_WEIGHT * within + self._unexplained(centres[:, None] - self.means).amin(1)).clamp_min(
+            1e-9
+        ).log() - self.usual
+
+    def _unexplained(self, residuals: Tensor) -> Tensor:
+        return residuals.square().sum(-1) - (residuals @ self.directions.T).square().sum(-1)
 
 
-def distances(shapes: Sequence[TaskShape], slide_means: Tensor) -> Tensor:
+def distances(shapes: Sequence[TaskShape], bags: Iterable[Bag]) -> Tensor:
     """`[B, tasks]`."""
-    return torch.stack([shape.distance(slide_means) for shape in shapes], 1)
+    return torch.cat([torch.stack([shape.distance(group) for shape in shapes], 1) for group in in_groups(bags)])

@@ -49,5 +49,5 @@ class Scorer:
                 sketches = [sketch(bag.regions.to(self.device), self.matrix) for bag in group]
                 scores.append(head.scores(torch.stack(sketches).cpu()))
             if shapes:
-                far.append(distances(shapes, torch.stack([bag.regions.mean(0) for bag in group])))
+                far.append(distances(shapes, group))
         return HeadScores(*(torch.cat(parts) if parts else None for parts in (logits, scores, far)))

@@ -62,7 +62,7 @@ def _variation(batches: Sequence[BatchStatistics]) -> Variation:
 
 
 def task_shape(batches: Sequence[BatchStatistics]) -> TaskShape:
-    """From all the batches of one task. Its scatter is within and between them."""
+    """From all the batches of one task. Its scatter is that of regions, of slides, and between the batches."""
     labels = [label for batch in batches for label in batch.labels]
     classes = sorted(set(labels))
     rows = torch.tensor([classes.index(label) for label in labels])
@@ -71,4 +71,5 @@ def task_shape(batches: Sequence[BatchStatistics]) -> TaskShape:
     shares = (torch.arange(len(classes))[:, None] == rows) * counts
     means = shares / shares.sum(1, keepdim=True) @ batch_means
     between = Scatter(directions=counts.sqrt()[:, None] * (batch_means - means[rows]), remainder=0, count=0)
-    return TaskShape.of(batches[0].task, means, Scatter.total([*(batch.slide_scatter for batch in batches), between]))
+    parts = [part for batch in batches for part in (batch.slide_scatter, batch.region_scatter.replace(count=0))]
+    return TaskShape.of(batches[0].task, means, Scatter.total([*parts, between]))

@@ -35,6 +35,7 @@ def main() -> None:
     parser.add_argument("--fold-column")
     parser.add_argument("--tuning", action="store_true", help="score on patients held out of the training folds")
     arguments, cache, method, found = parser.parse_args(), Cache(), ShapesAlone(), defaultdict(list)
+    known = []
     with open_study(
         Scenario.load("auto"), Reading(arguments.cohort, fold_column=arguments.fold_column), 0, "cpu"
     ) as study:
@@ -51,11 +52,8 @@ def main() -> None:
             federation.add(training, study.spec)
             model = federation.settle()
             assert model is not None
-            far = (
-                distances(model.shapes, torch.stack([cache.bag(slide.path).regions.mean(0) for slide in test]))
-                .double()
-                .numpy()
-            )
+            far = distances(model.shapes, (cache.bag(slide.path) for slide in test)).double().numpy()
+            known.append(100 * (far.min(1) >= model.thresholds.greatest_distance).mean())
             # A task's shape rests on its own statistics alone, so leaving its column out is leaving the task out.
             for index, shape in enumerate(model.shapes):
                 nearest, is_new = (
@@ -66,6 +64,7 @@ def main() -> None:
                     found[shape.task].append(
                         (area, 100 * (nearest[is_new] >= model.thresholds.greatest_distance).mean())
                     )
+    print(f"With every task learned, {np.mean(known):.1f}% of slides are called unfamiliar")
     means = {task: np.mean(rows, 0) for task, rows in found.items()}
     for task, row in [*means.items(), ("Mean", np.mean(list(means.values()), 0))]:
         print("{}: AUROC {:.3f}, and {:.0f}% of its slides past the whole model's threshold".format(task, *row))

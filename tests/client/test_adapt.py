@@ -29,7 +29,7 @@ def hospital(tmp_path):
     )
     for path in (folder / "features").iterdir():
         with h5py.File(path, "r+") as file:
-            file["features"][...] += 0.7 * np.random.default_rng(1).standard_normal(32)
+            file["features"][...] += 1.2 * np.random.default_rng(1).standard_normal(32)
     return folder
 
 
