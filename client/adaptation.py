@@ -27,6 +27,8 @@ CLASS_PRIOR_PATIENTS = 3.0
 NEW_CLASS_PRIOR_PATIENTS = 1.0
 OFFSET_PRIOR_PATIENTS = 3.0
 UNSEEN_ALLOWANCE = 0.2
+# Means of a few patients are rough in every direction, and most of all in those that the head trusts most.
+LEAST_SHRINKAGE = 1.0
 HEAD_STIFFNESS = 0.1
 STEPS, BAGS_PER_STEP, LEARNING_RATE = 40, 32, 1e-3
 ROWS_PER_BAG = 128
@@ -128,7 +130,14 @@ def _moved_means(head: ClosedFormHead, labels: Tensor, learned: Tensor, sketches
         else moments.noise.index_copy(0, labels, moments.noise[labels] * (1 - trust[:, 0]) ** 2)
     )
     return ClosedFormHead.solve(
-        head.matrix, moments.replace(means=means, scatter=scatter, allowances=allowances, noise=noise)
+        head.matrix,
+        moments.replace(
+            means=means,
+            scatter=scatter,
+            allowances=allowances,
+            noise=noise,
+            shrinkage=max(moments.shrinkage, LEAST_SHRINKAGE),
+        ),
     )
 
 

@@ -267,6 +267,7 @@ def test_simulate_and_predict_take_slides_and_extract_each_once(slides, tmp_path
     done = run_command(
         "simulate",
         "auto",
+        "--no-figures",
         "--data",
         tmp_path,
         "--out",
@@ -292,9 +293,11 @@ def test_simulate_and_predict_take_slides_and_extract_each_once(slides, tmp_path
 
 def test_declared_and_undeclared_bags_do_not_match(cohort, model_file, tmp_path):
     bag = cohort / "features" / "synthetic-000000.h5"
-    fedslide.simulate("auto", tmp_path, data=cohort, methods="statistics", folds=[0], features_from="uni")
+    fedslide.simulate(
+        "auto", tmp_path, data=cohort, methods="statistics", folds=[0], features_from="uni", figures=False
+    )
     declared = tmp_path / "models" / "statistics-fold0.safetensors"
-    assert fedslide.predict(declared, bag, features_from="uni")[0].status == "ok"
+    assert fedslide.predict(declared, bag, features_from="uni")[0].predicted_task == "nsclc"
     with pytest.raises(InputError, match="--features-from uni"):
         fedslide.predict(declared, bag)
     with pytest.raises(InputError, match="encoder uni where undeclared"):

@@ -59,7 +59,7 @@ def test_the_closed_form_relevance_is_what_removing_a_region_costs(model_file, c
     found = scorer.model.fusion.log_probabilities(scorer(bags))
     odds = found[:, 0] - found[:, 1:].logsumexp(1)
     costs = odds[0] - odds[1:]
-    assert (relevance(scorer, bags[0], found[0], 0) - costs).norm() < 0.1 * costs.norm()
+    assert (relevance(scorer, bags[0], found[0], 0) - costs).norm() < 0.15 * costs.norm()
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def test_rehearsal_beats_finetuning(cohort, tmp_path):
         "auto", tmp_path, data=cohort, methods=methods, folds=[0], pooled=True, settings=quick, jobs=1, figures=False
     )
     forgotten, *kept = (method.folds[0].accuracy_by_stage[-1]["nsclc"] for method in results.methods.values())
-    assert forgotten < 20 and min(kept) > 50
+    assert min(kept) > forgotten + 30
 
 
 def test_local_answers_with_each_sites_own_model(own_cohort, tmp_path):

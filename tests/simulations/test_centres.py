@@ -58,7 +58,7 @@ def test_every_step_holds_every_class_from_every_centre_that_has_it(slides_and_s
 
 
 def test_scda_keeps_an_earlier_task(cohort, tmp_path):
-    results = fedslide.simulate("auto", tmp_path, data=cohort, methods="scda", folds=[0])
+    results = fedslide.simulate("auto", tmp_path, data=cohort, methods="scda", folds=[0], figures=False)
     assert min(results.methods["scda"].folds[0].accuracy_by_stage[-1].values()) > 70
 
 
@@ -68,7 +68,9 @@ def test_the_published_skin_table_and_npy_bags(real_data, tmp_path):
     rng = np.random.default_rng(0)
     for name, index in zip(table.WSI, table.GT, strict=True):
         np.save(tmp_path / "features" / f"{name}.npy", np.eye(8)[index] + 0.2 * rng.standard_normal((3, 8)))
-    results = fedslide.simulate("ai4skin", tmp_path / "out", data=tmp_path, methods="simpleshot", folds=[0])
+    results = fedslide.simulate(
+        "ai4skin", tmp_path / "out", data=tmp_path, methods="simpleshot", folds=[0], figures=False
+    )
     assert (results.slides, results.patients, results.sites) == (626, 592, ("HCUV", "HUSC"))
     assert Counter(row["label"] for row in read_csv(tmp_path / "out" / "predictions.csv")) == Counter(
         table[table.fold == 0].subtype
@@ -77,7 +79,7 @@ def test_the_published_skin_table_and_npy_bags(real_data, tmp_path):
 
 
 def test_the_skin_scenario_without_data_is_synthetic(tmp_path):
-    results = fedslide.simulate("ai4skin", tmp_path, methods="simpleshot", folds=[0])
+    results = fedslide.simulate("ai4skin", tmp_path, methods="simpleshot", folds=[0], figures=False)
     assert (results.synthetic, results.sites, results.spec.width, len(results.tasks["skin"])) == (
         True,
         ("HCUV", "HUSC"),
@@ -87,7 +89,7 @@ def test_the_skin_scenario_without_data_is_synthetic(tmp_path):
 
 
 def test_seven_tasks_in_one_stream(tmp_path):
-    results = fedslide.simulate("tcga6-skin", tmp_path, folds=[0], settings=QUICK)
+    results = fedslide.simulate("tcga6-skin", tmp_path, folds=[0], settings=QUICK, figures=False)
     model = Model.load(tmp_path / "models" / "fedslide-fold0.safetensors")
     assert (model.release, len(model.classes), Counter(batch.site for batch in model.batches)["HUSC"]) == (7, 19, 1)
     assert results.methods["fedslide"].metrics["bacc"] > 80
