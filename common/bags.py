@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
 
-from fedslide.common.devices import sent
+from fedslide.common.runtime.devices import sent
 
 NUMBERS_AT_ONCE = 1 << 21
 # Attention costs the square of the regions, so those of a longer bag attend to one another in parts of this size.

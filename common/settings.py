@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedslide.common import limits
-from fedslide.common.records import Record
+from fedslide.common.runtime import limits
+from fedslide.common.storage.records import Record
 
 
 class Settings(Record):

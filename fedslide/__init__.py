@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fedslide.common.errors import InputError
+from fedslide.common.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from fedslide.client.adaptation.adapt import adapt
+    from fedslide.client.answers.adapt import adapt
     from fedslide.client.answers.predict import predict
     from fedslide.client.evaluation.evaluate import evaluate
     from fedslide.client.extraction.extract import extract
@@ -16,7 +16,7 @@ __all__ = ["InputError", "adapt", "evaluate", "extract", "predict", "simulate"]
 
 # These load PyTorch, so they are imported on first use.
 _HOMES = {
-    "adapt": "fedslide.client.adaptation.adapt",
+    "adapt": "fedslide.client.answers.adapt",
     "evaluate": "fedslide.client.evaluation.evaluate",
     "extract": "fedslide.client.extraction.extract",
     "predict": "fedslide.client.answers.predict",

@@ -8,10 +8,10 @@ import numpy as np
 
 from fedslide.client.answers.predict import predict
 from fedslide.client.extraction.extract import extract
-from fedslide.common.devices import usable_cores
-from fedslide.common.files import make_folder, write_file, write_table, written_aside
 from fedslide.common.output.progress import progress, say
-from fedslide.common.seeds import derive_seed
+from fedslide.common.runtime.devices import usable_cores
+from fedslide.common.runtime.seeds import derive_seed
+from fedslide.common.storage.files import make_folder, write_file, write_table, written_aside
 from fedslide.simulations.results import Results
 from fedslide.simulations.simulate import simulate
 from fedslide.simulations.synthetic.slides import Look, Stain, draw_texture, tissue_painter, write_slide

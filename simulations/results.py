@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from fedslide.client.extraction.bag_folder import Outcome
-from fedslide.common.feature_spec import FeatureSpec
-from fedslide.common.heads.abstention import Thresholds
-from fedslide.common.heads.fusion import Fusion
-from fedslide.common.records import Record
+from fedslide.common.encoders.feature_spec import FeatureSpec
+from fedslide.common.release.abstention import Thresholds
+from fedslide.common.release.fusion import Fusion
 from fedslide.common.settings import Settings
+from fedslide.common.storage.records import Record
 
 Metrics = dict[str, float | None]
 

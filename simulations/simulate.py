@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 from fedslide.client.cohorts.slide import patients_of
-from fedslide.common.devices import all_devices
-from fedslide.common.errors import InputError, look_up
-from fedslide.common.exchange.batches import Policy
-from fedslide.common.files import check_writable, write_file, write_table
 from fedslide.common.output.progress import progress, say
+from fedslide.common.runtime.devices import all_devices
+from fedslide.common.runtime.errors import InputError, look_up
 from fedslide.common.settings import Settings
-from fedslide.server.state import Federation
+from fedslide.common.storage.files import check_writable, write_file, write_table
+from fedslide.common.sums.batches import Policy
+from fedslide.server.history.records import Federation
 from fedslide.simulations.baselines.table import ALL_METHODS
 from fedslide.simulations.report.page import write_report
 from fedslide.simulations.results import MethodResult, Prediction, Results
@@ -164,7 +164,7 @@ def _trials(
         training, test = study.split(fold, tuning, seed)
         for variant, federation in federations.items():
             moments, scored = study.timeline.moments(training), test
-            if variant.method().sees_everything:
+            if variant.sees_everything:
                 moments = [Moment(at_one_site([slide for moment in moments for slide in moment.slides]))]
             elif POOLED in variant.switches:
                 moments, scored = in_turn.moments(at_one_site(training)), at_one_site(test)

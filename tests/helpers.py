@@ -10,9 +10,10 @@ from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.checking import check_bags
 from fedslide.client.cohorts.cohort import Cohort
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.exchange.batches import Policy
+from fedslide.common.release.scorer import Scorer
+from fedslide.common.sums.batches import Policy
 from fedslide.common.tasks.task import built_in_tasks
-from fedslide.server.state import Federation
+from fedslide.server.history.records import Federation
 from fedslide.simulations.baselines.table import ALL_METHODS
 from fedslide.simulations.federations.local import LocalFederation
 
@@ -56,6 +57,12 @@ def teach(federation, slides, spec, order=("nsclc", "rcc")):
         federation.add([slide for slide in slides if slide.task == task], spec)
         model = federation.settle()
     return model
+
+
+def head_scores(model, bags, device=CPU):
+    """By the heads' kinds."""
+    scorer = Scorer(model, device)
+    return dict(zip((head.kind for head in model.heads), scorer.scores(scorer.describe(bags)), strict=True))
 
 
 def listen(federation):

@@ -11,21 +11,20 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fedslide import InputError
+from fedslide.client.batches.records import Batch, Profile, cell_of
+from fedslide.client.batches.registry import BatchRegistry
 from fedslide.client.cohorts.label_table import read_label_table
-from fedslide.client.ledger import Ledger
 from fedslide.client.privacy.gate import Gate, Outgoing
 from fedslide.client.privacy.groups import validation_groups
-from fedslide.client.state import Batch, Profile, cell_of
 from fedslide.common.bags import Bag
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.exchange.joining import Catalogue
-from fedslide.common.exchange.messages import Update
-from fedslide.common.feature_spec import FeatureSpec
-from fedslide.common.inference import Scorer
+from fedslide.common.exchange.messages import Subtotals
 from fedslide.common.model import Model
-from fedslide.common.statistics import Scatter
-from fedslide.common.store import Store
+from fedslide.common.storage.store import Store
+from fedslide.common.sums.scatter import Scatter
 from fedslide.server.aggregation.weights import average
-from helpers import CPU, LUNG, slide
+from helpers import LUNG, head_scores, slide
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -64,20 +63,20 @@ additions = st.lists(
 def test_no_two_sums_differ_by_a_few_patients_whatever_the_operator_does(actions):
     store, sent = Store(), set()
     store.put(Profile(name="North", min_patients=3))
-    ledger = Ledger(store)
+    registry = BatchRegistry(store)
     for rows in actions:
         if rows:
-            ledger.add(
+            registry.add(
                 "nsclc",
                 [slide(f"p{n}", label).replace(validation=n % 4 == 0) for n, label in rows],
                 FeatureSpec(width=4),
             )
         elif store.keys(Batch):
-            ledger.take_back(store.keys(Batch)[0])
-        ledger.form_batches(Catalogue(tasks=(LUNG,)))
+            registry.take_back(store.keys(Batch)[0])
+        registry.form_batches(Catalogue(tasks=(LUNG,)))
         cells = [cell for batch in store.all(Batch) for cell in batch.cells()]
         if cells := cells + [cell_of(group.slides) for group in validation_groups(store, store.keys(Batch))]:
-            Gate(store).let_out(Outgoing(Update(change=torch.zeros(1)), cells))
+            Gate(store).let_out(Outgoing(Subtotals(of_sums=()), cells))
         sent |= {frozenset(patient for patient, _ in cell) for cell in cells}
     assert all(len(patients) >= 3 for patients in sent)
     assert all(len(one ^ other) >= 3 for one, other in combinations(sent, 2))
@@ -134,7 +133,7 @@ def test_a_damaged_model_is_refused_or_still_answers(model_file, tmp_path, data)
     except InputError as error:
         assert "not a model" in str(error)
     else:
-        scores = Scorer(model, CPU)([Bag(torch.ones(3, 32))])
+        scores = list(head_scores(model, [Bag(torch.ones(3, 32))]).values())
         assert tail and model.fusion.log_probabilities(scores).shape == (1, len(model.classes))
 
 

@@ -1,7 +1,7 @@
 """Finding a bag's slide, and drawing what its answer rests on."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import starmap
 from pathlib import Path
@@ -15,13 +15,11 @@ from fedslide.client.answers.judge import Answer
 from fedslide.client.cohorts.listing import SLIDE_SUFFIXES, files_by_id, is_bag
 from fedslide.client.extraction.bag_folder import Source
 from fedslide.client.slides.scan import Scan
-from fedslide.common.devices import usable_cores
-from fedslide.common.errors import InputError
-from fedslide.common.heads.relevance import relevance
-from fedslide.common.inference import Scorer
-from fedslide.common.networks.building import threads_for
+from fedslide.common.release.scorer import Scorer
+from fedslide.common.runtime.devices import usable_cores
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.runtime.threads import overlapped
 from fedslide.common.tasks.task import ClassName
-from fedslide.common.threads import overlapped
 
 ANY_MPP = 0.5
 MAX_DRAWERS = 4
@@ -56,9 +54,7 @@ class Explainer:
             return answer, None
         assert answer.log_probabilities is not None
         label = self.scorer.model.classes.index(_guess(answer))
-        network = self.scorer.network
-        with threads_for(network.architecture) if network else nullcontext():
-            scores = relevance(self.scorer, grounds.bag, grounds.sketch, answer.log_probabilities, label)
+        scores = self.scorer.relevance(grounds.bag, grounds.descriptors, answer.log_probabilities, label)
         return answer, (geometry, scores)
 
     def _draw(self, weighed: _Weighed) -> Answer:

@@ -14,10 +14,10 @@ from fedslide.client.extraction.bag_folder import Source
 from fedslide.client.extraction.extract import extract_cached
 from fedslide.common.bags import Bag, in_groups
 from fedslide.common.encoders.recipe import Recipe
-from fedslide.common.errors import InputError, refuse
-from fedslide.common.heads.familiarity import distances
-from fedslide.common.inference import Scorer
 from fedslide.common.output.progress import tracked
+from fedslide.common.release.familiarity import distances
+from fedslide.common.release.scorer import Scorer
+from fedslide.common.runtime.errors import InputError, refuse
 
 
 class Grounds(NamedTuple):
@@ -25,7 +25,7 @@ class Grounds(NamedTuple):
 
     file: Path
     bag: Bag
-    sketch: Tensor | None
+    descriptors: Sequence[Tensor]
 
 
 def answer_files(
@@ -60,11 +60,14 @@ def answer_files(
 
     names = iter(readable)
     for group in in_groups(bags()):
-        scores, far = scorer(group), distances(model.shapes, group) if model.shapes else None
-        for row, log_probabilities in enumerate(model.fusion.log_probabilities(scores)):
-            name, sketch = next(names), None if scores.sketches is None else scores.sketches[row]
+        descriptors, far = scorer.describe(group), distances(model.shapes, group) if model.shapes else None
+        for row, log_probabilities in enumerate(scorer.log_probabilities(descriptors)):
+            name = next(names)
             answer = judge.slide(name, log_probabilities, None if far is None else far[row])
-            yield answer.noting(notes.get(name, "")), Grounds(files[name], group[row], sketch)
+            yield (
+                answer.noting(notes.get(name, "")),
+                Grounds(files[name], group[row], [own[row] for own in descriptors]),
+            )
     if not readable:
         refuse(mismatched)
     yield from ((answer, None) for answer in unanswered.values())

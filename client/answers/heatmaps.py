@@ -13,7 +13,7 @@ from fedslide.client.answers.geometry import Geometry
 from fedslide.client.slides.levels import WHITE, Pixels, UnreadableError
 from fedslide.client.slides.scan import Box, Scan
 from fedslide.client.slides.thumbnail import make_thumbnail
-from fedslide.common.files import make_folder, write_file
+from fedslide.common.storage.files import make_folder, write_file
 
 TOP_REGIONS = 4
 LONGEST_SIDE, PAGE_SIDE, CROP_SIDE, PAGE_CROP_SIDE = 1280, 560, 512, 168

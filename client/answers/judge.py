@@ -7,9 +7,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fedslide.common.errors import InputError, suggest
-from fedslide.common.heads.abstention import Verdict
 from fedslide.common.model import Model
+from fedslide.common.questions.table import SUBTYPE
+from fedslide.common.release.abstention import Verdict
+from fedslide.common.runtime.errors import InputError, suggest
 from fedslide.common.tasks.task import find_task
 
 Status = Verdict | Literal["empty", "failed"]
@@ -39,7 +40,7 @@ class Judge:
         self.model, self._task = model, None if task is None else find_task(model.tasks, task)
         if task is not None and self._task is None:
             raise InputError(f"The model has no task {task!r}. {suggest(task, (each.name for each in model.tasks))}")
-        self.classes = list(map(str, model.classes))
+        self.classes, self._question = list(map(str, model.classes)), SUBTYPE(model.classes)
         self._barred = torch.tensor([self._is_barred(name.task) for name in model.classes])
         self._shapes = [index for index, shape in enumerate(model.shapes) if not self._is_barred(shape.task)]
 
@@ -71,11 +72,9 @@ class Judge:
             int(log_probabilities.masked_fill(self._barred, -torch.inf).argmax()),
             int(log_probabilities.argmax()),
         )
-        probabilities, thresholds = (
-            [round(value, 6) for value in log_probabilities.exp().tolist()],
-            self.model.thresholds,
-        )
-        verdict, reason = thresholds.verdict(probabilities[best], distance), ""
+        by_class, thresholds = self._question.word(log_probabilities), self.model.thresholds
+        probability = by_class[self.classes[best]]
+        verdict, reason = thresholds.verdict(probability, distance), ""
         if verdict == "unfamiliar":
             known = f"the slides of {self._task.name}" if self._task else "all that the model has learned"
             reason = f"It is unlike {known}. Check the organ, the stain and the scan."
@@ -83,8 +82,7 @@ class Judge:
             reason = f"No probability was {thresholds.stated_accuracy:.0%} accurate on validation patients."
         elif verdict == "uncertain":
             reason = f"The probability is under {thresholds.least_probability:g}."
-        by_class = dict(zip(self.classes, probabilities, strict=True))
         answer = Answer(
-            name, verdict, reason, *self.model.classes[best], probabilities[best], by_class, distance, log_probabilities
+            name, verdict, reason, *self.model.classes[best], probability, by_class, distance, log_probabilities
         )
         return answer.noting(f"It looks more like {self.classes[likeliest]}." if best != likeliest else "")

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from fedslide.client.daemon.folder import SiteFolder
-from fedslide.common.errors import InputError
-from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.model import Model
+from fedslide.common.runtime.errors import InputError
 
 
 class MisfitError(InputError):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fedslide.client.answers.heatmaps import Pictures
 from fedslide.client.answers.judge import Answer
-from fedslide.common.files import write_file, write_table
 from fedslide.common.model import Model
 from fedslide.common.output.pages import render_page
+from fedslide.common.storage.files import write_file, write_table
 
 COLUMNS = ("predicted_task", "predicted_label", "probability", "status", "reason")
 DOUBTFUL_FIRST = ("failed", "empty", "unfamiliar", "uncertain", "ok")

@@ -11,11 +11,11 @@ from fedslide.client.answers.outputs import write_answers, write_page
 from fedslide.client.answers.patients import answer_patients, read_patients
 from fedslide.client.cohorts.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, Paths, one_file_each
 from fedslide.client.extraction.bag_folder import Source
-from fedslide.common.devices import choose_devices
-from fedslide.common.errors import InputError
-from fedslide.common.files import make_folder
-from fedslide.common.inference import Scorer
-from fedslide.common.tilings import check_mpp
+from fedslide.common.encoders.tilings import check_mpp
+from fedslide.common.release.scorer import Scorer
+from fedslide.common.runtime.devices import choose_devices
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.files import make_folder
 
 
 def predict(

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedslide.common import limits
 from fedslide.common.bags import Bag, scale_rows
-from fedslide.common.errors import InputError
-from fedslide.common.feature_spec import FeatureSpec, Origin
+from fedslide.common.encoders.feature_spec import FeatureSpec, Origin
+from fedslide.common.runtime import limits
+from fedslide.common.runtime.errors import InputError
 
 Array = NDArray[np.generic]
 Choose = Callable[[int], torch.Tensor]

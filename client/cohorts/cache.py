@@ -11,7 +11,7 @@ from cachetools import LRUCache
 
 from fedslide.client.cohorts.bag_files import Choose, count_regions, read_bag, read_rows
 from fedslide.common.bags import Bag
-from fedslide.common.errors import InputError
+from fedslide.common.runtime.errors import InputError
 
 # Reading a smaller file whole costs no more than reading some of its rows.
 LARGE_FILE_BYTES = 4 << 20

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fedslide.client.cohorts.bag_files import BagFile, read_bag
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.errors import InputError, refuse
-from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.output.progress import tracked
+from fedslide.common.runtime.errors import InputError, refuse
 
 
 def check_bags(

@@ -7,10 +7,10 @@ from pathlib import Path
 from fedslide.client.cohorts.label_table import LabelTable, Row, column_name, find_table, read_label_table
 from fedslide.client.cohorts.labels import usual_spellings
 from fedslide.client.cohorts.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, files_by_id
-from fedslide.client.cohorts.slide import Slide
-from fedslide.common.errors import InputError, refuse, suggest
+from fedslide.client.cohorts.slide import Slide, patient_key
+from fedslide.common.encoders.tilings import COARSEST_MPP, FINEST_MPP, is_plausible_mpp
+from fedslide.common.runtime.errors import InputError, refuse, suggest
 from fedslide.common.tasks.task import plain
-from fedslide.common.tilings import COARSEST_MPP, FINEST_MPP, is_plausible_mpp
 
 ROUNDED_NUMBER = r"\d[.,]\d+[eE]\+\d+"
 NOT_GIVEN = ("", "na", "n/a", "nan")
@@ -64,8 +64,7 @@ class Cohort:
                 slides.append(
                     Slide(
                         slide_id=slide_id,
-                        # Two spellings of one patient would put them on both sides of a split.
-                        patient=cells["patient_id"].upper() if self.has("patient_id") else slide_id,
+                        patient=patient_key(cells["patient_id"]) if self.has("patient_id") else slide_id,
                         task=cells.get("task", ""),
                         label=cells["label"],
                         path="",
@@ -84,7 +83,10 @@ class Cohort:
         if not usable:
             links = (link for link in (self.folder / "features", self.folder / "slides") if link.is_symlink())
             refuse(
-                [f"{link} is a broken link to {link.readlink()}. Link it again, by its full path." for link in links]
+                [
+                    f"{link} is a broken link to {link.readlink()}. Messenger it again, by its full path."
+                    for link in links
+                ]
             )
             raise InputError(
                 f"{self.folder} has neither a features/ nor a slides/ folder. Put the slides' files in one."
@@ -118,7 +120,7 @@ class Cohort:
         if not named or any((self.folder / name).is_dir() for name in ("features", "slides")):
             return "features"
         if named[1:]:
-            raise InputError(f"{self.folder} has {' and '.join(named)}. Link the one that is meant as features.")
+            raise InputError(f"{self.folder} has {' and '.join(named)}. Messenger the one that is meant as features.")
         return named[0]
 
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedslide.common import limits
-from fedslide.common.errors import InputError, refuse
+from fedslide.common.runtime import limits
+from fedslide.common.runtime.errors import InputError, refuse
 from fedslide.common.tasks.task import plain
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")

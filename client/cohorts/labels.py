@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common import limits
-from fedslide.common.errors import InputError, refuse, suggest
+from fedslide.common.questions.table import SUBTYPE
+from fedslide.common.runtime import limits
+from fedslide.common.runtime.errors import InputError, refuse, suggest
 from fedslide.common.tasks.task import Subtype, Task, find_task, plain
 
 UNNAMED_TASK = "task"
@@ -13,18 +14,18 @@ UNNAMED_TASK = "task"
 
 def resolve_labels(slides: Sequence[Slide], tasks: Sequence[Task]) -> list[Slide]:
     """The slides with their tasks' and classes' short names. A slide without a task takes its label's."""
-    spellings = {task.name: task.labels_by_spelling() for task in tasks}
+    questions = {task.name: SUBTYPE.of(task) for task in tasks}
     named = {name: find_task(tasks, name) for name in {slide.task for slide in slides}}
     resolved, problems = [], []
     for slide in slides:
         task = named[slide.task]
         if slide.task and task is None:
-            problems.append(f"{slide.place}: unknown task {slide.task!r}. {suggest(slide.task, spellings)}")
+            problems.append(f"{slide.place}: unknown task {slide.task!r}. {suggest(slide.task, questions)}")
             continue
         candidates = [task] if task else tasks
-        matches = [task.name for task in candidates if plain(slide.label) in spellings[task.name]]
+        matches = [task.name for task in candidates if questions[task.name].read(slide.label)]
         if len(matches) == 1:
-            resolved.append(slide.replace(task=matches[0], label=spellings[matches[0]][plain(slide.label)]))
+            resolved.append(slide.replace(task=matches[0], label=questions[matches[0]].read(slide.label)))
         elif matches:
             problems.append(
                 f"{slide.place}: label {slide.label!r} fits {' and '.join(matches)}. Name one in a task column."

@@ -7,8 +7,8 @@ from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-from fedslide.common.errors import InputError, refuse
-from fedslide.common.files import check_exists
+from fedslide.common.runtime.errors import InputError, refuse
+from fedslide.common.storage.files import check_exists
 
 BAG_SUFFIXES = (".h5", ".hdf5", ".pt", ".npy")
 SLIDE_SUFFIXES = (

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from fedslide.common.records import Record
-from fedslide.common.seeds import derive_seed
+from fedslide.common.runtime.seeds import derive_seed
+from fedslide.common.storage.records import Record
 from fedslide.common.tasks.task import ClassName
 
 VALIDATION_ONE_IN = 10
@@ -35,6 +35,11 @@ class Slide(Record):
         if self.validation is not None:
             return self.validation
         return derive_seed(seed, "validation", self.patient) % VALIDATION_ONE_IN == 0
+
+
+def patient_key(written: str) -> str:
+    """Two spellings of one patient would put them on both sides of a split."""
+    return written.upper()
 
 
 def patients_of(slides: Iterable[Slide]) -> set[str]:

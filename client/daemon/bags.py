@@ -11,9 +11,9 @@ from fedslide.client.cohorts.listing import BAG_SUFFIXES
 from fedslide.client.cohorts.slide import Slide
 from fedslide.client.daemon.folder import BAGS
 from fedslide.common.daemon.state_folder import PRIVATE
-from fedslide.common.feature_spec import FeatureSpec
-from fedslide.common.files import make_folder, written_aside
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.output.progress import tracked
+from fedslide.common.storage.files import make_folder, written_aside
 
 
 def checked_and_named(

@@ -62,7 +62,7 @@ def greet(site: SiteFolder, timeout: float = 10) -> Catalogue:
             "admission",
             f"This site's key is not admitted yet, or was revoked. Send {site.path / REQUEST} to the consortium lead.",
         )
-    site.ledger.hear(greeting.catalogue)
+    site.registry.hear(greeting.catalogue)
     return greeting.catalogue
 
 

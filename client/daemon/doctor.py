@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from fedslide.client.daemon.contact import CHECKS, ContactError, greet
 from fedslide.client.daemon.folder import SiteFolder
-from fedslide.common.errors import InputError
+from fedslide.common.runtime.errors import InputError
 
 LEAST_FREE_BYTES = 1 << 30
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from fedslide.client.cohorts.slide import Slide
 from fedslide.client.daemon.folder import SiteFolder, Trouble
 from fedslide.common.daemon.supervisor import start_logging
-from fedslide.common.errors import InputError
-from fedslide.common.records import Record
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.records import Record
 
 log = logging.getLogger("fedslide.client.daemon.extractor")
 RETRY_SECONDS = 60
@@ -42,7 +42,7 @@ def extract_intake(site: SiteFolder, number: int, device: str) -> None:
     with site.store.transaction():
         if not site.store.require(Intake, number).done:  # It may have been dropped meanwhile.
             if spec:
-                site.ledger.add(intake.task, kept, spec)
+                site.registry.add(intake.task, kept, spec)
             site.store.put(
                 intake.replace(done=True, left_out={each.slide_id: each.reason for each in left_out}), number
             )

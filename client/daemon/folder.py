@@ -5,19 +5,19 @@ import ssl
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedslide.client.ledger import Ledger
-from fedslide.client.state import Profile
+from fedslide.client.batches.records import Profile
+from fedslide.client.batches.registry import BatchRegistry
 from fedslide.common.daemon.identity import new_key, public_key_of
 from fedslide.common.daemon.state_folder import PRIVATE, new_folder, open_store, state_file
+from fedslide.common.encoders.feature_spec import Origin
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import LOCAL, find_encoder
-from fedslide.common.errors import InputError
-from fedslide.common.exchange.batches import Policy
 from fedslide.common.exchange.joining import Invitation, JoinRequest, fingerprint
-from fedslide.common.feature_spec import Origin
-from fedslide.common.files import write_file
-from fedslide.common.records import Record
-from fedslide.common.store import Store
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.files import write_file
+from fedslide.common.storage.records import Record
+from fedslide.common.storage.store import Store
+from fedslide.common.sums.batches import Policy
 
 SIDE = "site"
 KEY, AUTHORITY, REQUEST, BAGS = "key", "authority.pem", "request.toml", "bags"
@@ -38,7 +38,7 @@ class Trouble(Record):
 class SiteFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.store = path.absolute(), open_store(path, SIDE)
-        self.ledger = Ledger(self.store)
+        self.registry = BatchRegistry(self.store)
         self.invitation = self.store.require(Invitation)
 
     @property
@@ -52,14 +52,14 @@ class SiteFolder:
 
     def change_policy(self, changes: Mapping[str, object]) -> Policy:
         """It holds for the batches formed from now on."""
-        profile = Profile.from_user({**dict(self.ledger.profile), **changes}, "The policy")
+        profile = Profile.from_user({**dict(self.registry.profile), **changes}, "The policy")
         self.store.put(profile)
         return profile.policy
 
     @property
     def expected(self) -> Origin:
         """What this site's features must match."""
-        return self.ledger.catalogue().spec or self.invitation.features
+        return self.registry.catalogue().spec or self.invitation.features
 
     def recipe(self) -> Recipe:
         return Recipe.matching(self.expected, self.encoder)

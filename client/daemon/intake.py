@@ -16,9 +16,9 @@ from fedslide.client.daemon.extractor import Intake, pending
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.daemon.preview import Preview, preview_of
 from fedslide.client.slides.scan import Scan
-from fedslide.common.errors import InputError, refuse, suggest
-from fedslide.common.feature_spec import FeatureSpec
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.output.progress import tracked
+from fedslide.common.runtime.errors import InputError, refuse, suggest
 from fedslide.common.tasks.task import Subtype, Task, built_in_tasks, find_task, load_task, plain
 
 
@@ -53,11 +53,11 @@ def add_cohort(
         greet(site, timeout=3)
     task_name = load_task(task_name).name if task_name.lower().endswith(".toml") else task_name.strip()
     slides = cohort.with_files(
-        _of_task(cohort, task_name, find_task(site.ledger.catalogue().tasks, task_name), new_classes)
+        _of_task(cohort, task_name, find_task(site.registry.catalogue().tasks, task_name), new_classes)
     )
     name = slides[0].task
 
-    batched = site.ledger.batched()
+    batched = site.registry.batched()
     known, sent = {(slide.slide_id, slide.patient): slide for slide in batched}, patients_of(batched)
     fresh = [slide for slide in slides if (slide.slide_id, slide.patient) not in known]
     refuse(
@@ -83,11 +83,11 @@ def add_cohort(
             )
         if fault := spec.mismatch(site.expected):
             raise InputError(f"The bags in {data} have {fault} in this federation. Add the slides, or bags that match.")
-        if site.ledger.catalogue().spec is None:
+        if site.registry.catalogue().spec is None:
             _check_maker(site, spec, data)
         if not preview:
             copy_bags(site.path, fresh, named)
-            site.ledger.add(name, named, spec)
+            site.registry.add(name, named, spec)
         fresh = named
     paths = {slide.path for slide in batched}
     repeats = sum(slide.patient in sent or slide.path in paths for slide in fresh)
@@ -129,7 +129,7 @@ def _of_task(cohort: Cohort, name: str, heard: Task | None, new_classes: Sequenc
 
 def _check_maker(site: SiteFolder, spec: FeatureSpec, data: Path) -> None:
     """Until the coordinator has fixed the spec, only earlier slides can show that these are of another encoder."""
-    makers = {pool.spec.maker for pool in site.ledger.pools()} | {b.spec.maker for b in site.ledger.open_batches()}
+    makers = {pool.spec.maker for pool in site.registry.pools()} | {b.spec.maker for b in site.registry.open_batches()}
     for maker in makers:
         if fault := spec.mismatch(spec.replace(maker=maker)):
             raise InputError(f"The bags in {data} have {fault}, as in this site's others. Use one encoder.")
@@ -149,7 +149,7 @@ def _check_slides(site: SiteFolder, slides: Sequence[Slide]) -> None:
 def drop_task(site: SiteFolder, task: str) -> int:
     """Forget a task's slides that are in no batch yet, and count them."""
     with site.store.transaction():
-        dropped = site.ledger.drop(task)
+        dropped = site.registry.drop(task)
         for number, intake in pending(site).items():
             if plain(intake.task) == plain(task):
                 site.store.put(intake.replace(done=True), number)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fedslide.client.batches.records import Batch
+from fedslide.client.batches.registry import Withheld
 from fedslide.client.cohorts.slide import Slide, patients_of
 from fedslide.client.daemon.folder import SiteFolder
-from fedslide.client.ledger import Withheld
-from fedslide.client.state import Batch
-from fedslide.common.exchange.batches import Policy
-from fedslide.common.feature_spec import FeatureSpec
-from fedslide.common.statistics import SKETCH_WIDTH
+from fedslide.common.encoders.feature_spec import FeatureSpec
+from fedslide.common.sums.batches import Policy
+from fedslide.common.sums.sketch import SKETCH_WIDTH
 from fedslide.common.tasks.task import Subtype, Task, built_in_tasks, find_task
 
 
@@ -26,23 +26,23 @@ class Preview(NamedTuple):
 
 def preview_of(site: SiteFolder, task: str, slides: Sequence[Slide], spec: FeatureSpec | None) -> Preview:
     """`spec` is None for slides that have yet to be extracted. A task that is not known yet is taken to come."""
-    ledger, catalogue = site.ledger, site.ledger.catalogue()
+    registry, catalogue = site.registry, site.registry.catalogue()
     known = spec or catalogue.spec
     with site.store.rehearsal():
-        ledger.form_batches(catalogue)
+        registry.form_batches(catalogue)
         before = site.store.keys(Batch)
         if slides and not find_task(catalogue.tasks, task):
             expected = find_task(built_in_tasks().values(), task) or Task(
                 name=task, classes={s.label: Subtype() for s in slides}
             )
             catalogue = catalogue.replace(tasks=(*catalogue.tasks, expected))
-        ledger.add(task, slides, known or FeatureSpec(**dict(site.invitation.features), width=1))
-        ledger.form_batches(catalogue)
-        batches = [batch for batch in ledger.open_batches() if batch.number not in before]
+        registry.add(task, slides, known or FeatureSpec(**dict(site.invitation.features), width=1))
+        registry.form_batches(catalogue)
+        batches = [batch for batch in registry.open_batches() if batch.number not in before]
         sent = [
-            line for batch in batches for line in _lines(batch, ledger.profile.policy, known.width if known else None)
+            line for batch in batches for line in _lines(batch, registry.profile.policy, known.width if known else None)
         ]
-        return Preview(sent, ledger.withheld())
+        return Preview(sent, registry.withheld())
 
 
 def _lines(batch: Batch, policy: Policy, width: int | None) -> Iterator[Sending]:

@@ -13,13 +13,13 @@ log = logging.getLogger(__name__)
 def run(folder: Path, device: str) -> None:
     site = SiteFolder(folder)
     if device not in ("auto", "cpu"):  # Checking a GPU loads PyTorch, which the supervisor otherwise does without.
-        from fedslide.common.devices import choose_devices
+        from fedslide.common.runtime.devices import choose_devices
 
         choose_devices(device)
     with only_daemon(site.path):
         site.store.delete(Trouble, "request")
         port, secret = free_port(), new_secret(site.path)
-        log.info("The site %s is running.", site.ledger.profile.name)
+        log.info("The site %s is running.", site.registry.profile.name)
         children = [
             Child("SuperNode", "fedslide.client.daemon.supernode", [site.path, port, secret], talks_outwards=True),
             Child(

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Iterator
 
+from fedslide.client.batches.records import Batch, Notices, Progress, Seal, TakenBack
 from fedslide.client.daemon.extractor import EXTRACTING, Intake
 from fedslide.client.daemon.folder import SiteFolder, Trouble
-from fedslide.client.state import Batch, Notices, Progress, Seal, TakenBack
 from fedslide.common.daemon.supervisor import daemon_is_running
-from fedslide.common.records import Record
+from fedslide.common.storage.records import Record
 
 HEARD_RECENTLY = 60
 
@@ -43,9 +43,9 @@ class Status(Record):
 
 def read_status(site: SiteFolder) -> Status:
     store, running = site.store, daemon_is_running(site.path)
-    progress = site.ledger.progress()
+    progress = site.registry.progress()
     in_stage = progress.stage > progress.release
-    waiting = [WaitingStatus(**entry._asdict()) for entry in site.ledger.withheld()]
+    waiting = [WaitingStatus(**entry._asdict()) for entry in site.registry.withheld()]
     intakes = store.all(Intake)
     waiting += [
         WaitingStatus(task=intake.task, label="", slides=len(intake.slides), reason=_extraction(site, running))
@@ -54,7 +54,7 @@ def read_status(site: SiteFolder) -> Status:
     ]
     heard = time.time() - progress.heard < HEARD_RECENTLY or in_stage
     return Status(
-        name=site.ledger.profile.name,
+        name=site.registry.profile.name,
         running=running,
         connected=running and heard and not store.has(Trouble, "contact"),
         coordinator=site.invitation.address,

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from flwr.app import Context, Error, Message
 
-from fedslide.client.app import build_client_app
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.daemon.folder import SiteFolder, Trouble
-from fedslide.client.site import Site
+from fedslide.client.exchange.app import build_client_app
+from fedslide.client.exchange.site import Site
 from fedslide.common.daemon.supervisor import start_logging
-from fedslide.common.devices import choose_devices
 from fedslide.common.exchange.flower_private import Runtime
 from fedslide.common.exchange.messages import Fault, Poll
 from fedslide.common.methods.table import METHODS
+from fedslide.common.runtime.devices import choose_devices
 
 log = logging.getLogger("fedslide.client.daemon.worker")
 
@@ -47,7 +47,7 @@ def main(folder: Path, port: int, secret_file: Path, device: str) -> None:
         kind = runtime.answer_next(answer)
         answered += kind is not None
         if kind not in (None, Poll.message_type):
-            last_work, progress = time.monotonic(), site.ledger.progress()
+            last_work, progress = time.monotonic(), site.registry.progress()
             stage = f"stage {progress.stage}, round {progress.round}, " if progress.stage > progress.release else ""
             log.info("Answered a %s request: %srelease %d.", str(kind).partition(".")[2], stage, progress.release)
         elif kind is None:

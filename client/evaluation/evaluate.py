@@ -18,12 +18,13 @@ from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.evaluation.measures import Cases, measure
 from fedslide.client.evaluation.report import Evaluation, write_report
 from fedslide.client.extraction.bag_folder import Source
-from fedslide.common.devices import choose_devices
-from fedslide.common.errors import InputError, refuse
-from fedslide.common.files import make_folder
-from fedslide.common.inference import Scorer
-from fedslide.common.metrics import NEVER
 from fedslide.common.model import Model
+from fedslide.common.questions.scores import NEVER
+from fedslide.common.questions.table import SUBTYPE
+from fedslide.common.release.scorer import Scorer
+from fedslide.common.runtime.devices import choose_devices
+from fedslide.common.runtime.errors import InputError, refuse
+from fedslide.common.storage.files import make_folder
 from fedslide.common.tasks.task import ClassName
 
 
@@ -47,7 +48,7 @@ def evaluate(
     cohort, chosen_device = Cohort(Path(data)), choose_devices(device)[0]
     release, allowed_encoder = open_model(Path(model))
     slides = resolve_labels(cohort.slides(cohort.column(site_column, "site")), release.tasks)
-    seen = patients_of(SiteFolder(Path(model)).ledger.batched()) if Path(model).is_dir() else set()
+    seen = patients_of(SiteFolder(Path(model)).registry.batched()) if Path(model).is_dir() else set()
     left_out = {
         slide.slide_id: "Its patient is in one of this site's batches." for slide in slides if slide.patient in seen
     }
@@ -75,13 +76,14 @@ def evaluate(
         {str(name): cases.where(values == name) for name in np.unique(values) if name}
         for values in (cases.task, cases.site)
     )
+    question = SUBTYPE(classes)
     evaluation = Evaluation(
         data=cohort.folder.resolve().name,
         release=release.release,
         synthetic=release.synthetic,
-        overall=measure(cases, seed),
-        by_task={name: measure(own, seed) for name, own in by_task.items()},
-        by_site={name: measure(own, seed) for name, own in by_site.items()},
+        overall=measure(cases, question, seed),
+        by_task={name: measure(own, question, seed) for name, own in by_task.items()},
+        by_site={name: measure(own, question, seed) for name, own in by_site.items()},
         left_out=left_out | unanswered,
         failed=sum(answer.status == "failed" for answer in answers),
     )
@@ -102,15 +104,11 @@ def _cases(pairs: Sequence[tuple[Slide, Answer]], classes: Sequence[ClassName], 
     scores[:, : len(model.classes)] = torch.stack(
         [a.log_probabilities for a in answers if a.log_probabilities is not None]
     )
-    tasks = np.array([slide.task for slide in slides])
-    of_other_tasks = torch.from_numpy(tasks[:, None] != np.array([name.task for name in classes]))
     return Cases(
         patient=np.array([slide.patient for slide in slides]),
-        task=tasks,
+        task=np.array([slide.task for slide in slides]),
         site=np.array([slide.site or "" for slide in slides]),
         truth=np.array([classes.index(slide.class_name) for slide in slides]),
-        answer=scores.argmax(1).numpy(),
-        sureness=scores.amax(1).exp().numpy(),
         verdict=np.array([answer.status for answer in answers]),
-        within_task=scores.masked_fill(of_other_tasks, NEVER).log_softmax(1).numpy(),
+        log_probabilities=scores.numpy(),
     )

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedslide.client.evaluation.measures import Cases
-from fedslide.common.metrics import accuracy_by_coverage, reliability
 from fedslide.common.output.figures import STYLE, draw_confusion, to_svg
+from fedslide.common.questions.scores import accuracy_by_coverage, reliability
 
 
 def confusion(cases: Cases, classes: int) -> np.ndarray:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from fedslide.client.evaluation.figures import confusion, draw_group
 from fedslide.client.evaluation.measures import Cases, Score, Scores
-from fedslide.common.files import write_file, write_table
-from fedslide.common.metrics import ABSTENTION_HEADINGS
 from fedslide.common.model import Model
 from fedslide.common.output.pages import render_page
 from fedslide.common.output.progress import tracked
 from fedslide.common.output.tables import Cell, Estimate, Table
-from fedslide.common.records import Record
+from fedslide.common.questions.scores import ABSTENTION_HEADINGS
+from fedslide.common.storage.files import write_file, write_table
+from fedslide.common.storage.records import Record
 
 
 class Evaluation(Record):

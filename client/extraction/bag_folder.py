@@ -14,10 +14,10 @@ from filelock import FileLock
 from pydantic import BeforeValidator
 
 from fedslide.client.cohorts.listing import parts_of, printable
-from fedslide.common.errors import refuse
-from fedslide.common.feature_spec import FeatureSpec, Origin
-from fedslide.common.files import make_folder, stamp, write_file
-from fedslide.common.records import Record
+from fedslide.common.encoders.feature_spec import FeatureSpec, Origin
+from fedslide.common.runtime.errors import refuse
+from fedslide.common.storage.files import make_folder, stamp, write_file
+from fedslide.common.storage.records import Record
 
 
 @dataclass(frozen=True)

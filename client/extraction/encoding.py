@@ -10,8 +10,8 @@ from torch.nn.functional import interpolate
 
 from fedslide.client.extraction.runtimes import choose_runtime
 from fedslide.client.slides.levels import Pixels
-from fedslide.common.devices import usable_cores
 from fedslide.common.encoders.recipe import Recipe
+from fedslide.common.runtime.devices import usable_cores
 
 CPU_IMAGES, GPU_IMAGES = 8, 136
 MAX_CPU_LANES = 8

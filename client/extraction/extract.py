@@ -10,9 +10,9 @@ from fedslide.client.cohorts.slide import Slide
 from fedslide.client.extraction.bag_folder import BagFolder, Outcome, Source
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import DEFAULT_ENCODER
-from fedslide.common.files import cache_folder, make_folder, write_file, write_table
+from fedslide.common.encoders.tilings import check_mpp
 from fedslide.common.output.pages import render_page
-from fedslide.common.tilings import check_mpp
+from fedslide.common.storage.files import cache_folder, make_folder, write_file, write_table
 
 SUMMARY_COLUMNS = ("slide_id", "status", "regions", "reason")
 
@@ -37,7 +37,7 @@ def extract(
     mpp = None if mpp is None else check_mpp(mpp, "--mpp")
     sources = [Source(name, path, mpp) for name, path in one_file_each(slides, SLIDE_SUFFIXES, "slides").items()]
     from fedslide.client.extraction.pipeline import Pipeline
-    from fedslide.common.devices import choose_devices
+    from fedslide.common.runtime.devices import choose_devices
 
     devices = choose_devices(device)
     folder = BagFolder(make_folder(Path(out)), recipe.origin)  # A bad folder is refused before any download.
@@ -65,7 +65,7 @@ def extract_cached(
 ) -> list[tuple[Outcome, Path]]:
     """Each slide's outcome and bag. Bags are filed by feature spec and by the slide's path, so none is made twice."""
     from fedslide.client.extraction.pipeline import Pipeline
-    from fedslide.common.devices import choose_devices
+    from fedslide.common.runtime.devices import choose_devices
 
     devices = choose_devices(device)
     folder = BagFolder((cache or cache_folder("bags")) / recipe.digest, recipe.origin)

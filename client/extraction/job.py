@@ -14,10 +14,10 @@ from fedslide.client.slides.levels import Pixels, UnreadableError
 from fedslide.client.slides.macenko import Macenko
 from fedslide.client.slides.picture import draw_picture
 from fedslide.client.slides.scan import Scan
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.encoders.recipe import Recipe
-from fedslide.common.errors import InputError
-from fedslide.common.feature_spec import FeatureSpec
-from fedslide.common.files import write_file
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.files import write_file
 
 BAG_FORMAT = 1
 MOST_UNREADABLE = 0.1

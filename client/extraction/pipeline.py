@@ -13,10 +13,10 @@ from fedslide.client.extraction.bag_folder import BagFolder, Outcome, Source
 from fedslide.client.extraction.encoding import Encoded, Lanes
 from fedslide.client.extraction.job import Job
 from fedslide.client.slides.layout import Region
-from fedslide.common.devices import usable_cores
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.output.progress import progress, say
-from fedslide.common.threads import overlapped
+from fedslide.common.runtime.devices import usable_cores
+from fedslide.common.runtime.threads import overlapped
 
 MAX_READERS = 16
 

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from fedslide.common.encoders.loading import load_image_model
 from fedslide.common.encoders.recipe import Recipe
-from fedslide.common.files import cache_folder, written_aside
 from fedslide.common.output.progress import say
+from fedslide.common.storage.files import cache_folder, written_aside
 
 # 0.999 is the promise. The margin is for the images between two audits.
 LEAST_COSINE = 0.9995

@@ -5,8 +5,8 @@ import json
 import time
 from typing import NamedTuple
 
-from fedslide.common.records import Record
-from fedslide.common.store import Store
+from fedslide.common.storage.records import Record
+from fedslide.common.storage.store import Store
 
 
 class AuditEntry(Record):

@@ -3,26 +3,18 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import RecordDict
 
+from fedslide.client.batches.records import Cell, Profile, SentCell
+from fedslide.client.batches.resending import Resending, patients_in
 from fedslide.client.privacy import audit
-from fedslide.client.privacy.resending import Resending, patients_in
-from fedslide.client.state import Cell, Profile, SentCell
-from fedslide.common.exchange.messages import (
-    Announcement,
-    Assessment,
-    Description,
-    Done,
-    Reply,
-    Tallies,
-    Update,
-    pack,
-    payload,
-)
-from fedslide.common.store import Store
+from fedslide.common.exchange.messages import Announcement, Done, Reply, Subtotals, pack, payload
+from fedslide.common.storage.store import Store
+from fedslide.common.sums.protocol import AnySum, Subtotal
 
-MAY_LEAVE = (Announcement, Description, Update, Assessment, Tallies, Done)
+MAY_LEAVE = (Announcement, Subtotals, Done)
 
 
 @dataclass(frozen=True)
@@ -30,6 +22,7 @@ class Outgoing:
     reply: Reply
     cells: Sequence[Cell] = ()
     """Every set of patients that the reply depends on."""
+    sums: Sequence[AnySum[Any]] = ()
 
 
 class PolicyError(Exception):
@@ -54,8 +47,9 @@ class Gate:
         if kind not in MAY_LEAVE:
             raise PolicyError(f"a {kind.__name__} may not leave the site")
         reply = outgoing.reply
-        if not outgoing.cells and (kind is Description or (isinstance(reply, Update) and reply.change.any())):
-            raise PolicyError(f"a {kind.__name__} must name the patients that it sums over")
+        subtotals = [subtotal for own in reply.of_sums for subtotal in own] if isinstance(reply, Subtotals) else []
+        if not outgoing.cells and any(not isinstance(each, Subtotal) or each.total.any() for each in subtotals):
+            raise PolicyError("a sum must name the patients that it is over")
         new = set(outgoing.cells) - self._sent
         self._check(new)
         if kind is Announcement:  # It holds only counts, and a batch that no stage can take is dissolved again.
@@ -70,7 +64,7 @@ class Gate:
                     self._store.append(SentCell(members=cell))
                 audit.record(
                     self._store,
-                    kind.__name__,
+                    ", ".join(sorted({wanted.audited_as for wanted in outgoing.sums})) or kind.__name__,
                     len(data),
                     len(frozenset().union(*map(patients_in, outgoing.cells))),
                     digest,

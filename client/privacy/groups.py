@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from fedslide.client.batches.records import Batch, Group, Profile
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
-from fedslide.client.state import Batch, Group, Profile
-from fedslide.common.store import Store
+from fedslide.common.storage.store import Store
 
 
 def validation_groups(store: Store, batches: Sequence[int]) -> list[Group]:

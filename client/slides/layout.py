@@ -12,7 +12,7 @@ from fedslide.client.slides.levels import WHITE, Pixels
 from fedslide.client.slides.scan import Box, Scan
 from fedslide.client.slides.thumbnail import Thumbnail, make_thumbnail
 from fedslide.client.slides.tissue import Masks, find_tissue
-from fedslide.common.tilings import Tiling
+from fedslide.common.encoders.tilings import Tiling
 
 LEAST_TISSUE = 0.25
 SMALLEST_BIOPSY_MM2 = 0.03

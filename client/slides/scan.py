@@ -13,9 +13,9 @@ import openslide
 import tifffile
 
 from fedslide.client.slides.levels import Level, OpenSlideHandle, OpenSlideLevel, Pixels, StoredTiles
-from fedslide.common import limits
-from fedslide.common.errors import InputError
-from fedslide.common.tilings import check_mpp, is_plausible_mpp
+from fedslide.common.encoders.tilings import check_mpp, is_plausible_mpp
+from fedslide.common.runtime import limits
+from fedslide.common.runtime.errors import InputError
 
 MICRONS_PER_UNIT = {"centimeter": 1e4, "inch": 25400.0}
 # A level that is this much coarser than wanted still serves, so that 0.504 um/px does not fall to the level below.

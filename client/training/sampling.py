@@ -11,10 +11,11 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from fedslide.client.training.buffer import Shelf
 from fedslide.common.bags import Bag
-from fedslide.common.devices import sent
-from fedslide.common.methods.schedule import steps_in_a_round
+from fedslide.common.methods.class_buffer import ClassBuffer
+from fedslide.common.networks.sampling import pick
+from fedslide.common.networks.schedule import steps_in_a_round
+from fedslide.common.runtime.devices import sent
 from fedslide.common.settings import Settings
 
 
@@ -22,18 +23,6 @@ class Replay(NamedTuple):
     label: int
     anchor: range
     """The rows of the stored slide that it starts from."""
-
-
-def regions_per_bag(typical: float, settings: Settings) -> int:
-    """How many regions a step takes from each bag. A share of the bag, so that small foci are seen in large ones."""
-    wanted = max(settings.min_regions, settings.region_share * typical)
-    return max(1, math.ceil(min(wanted, settings.max_regions, typical)))
-
-
-def pick(available: int, count: int, rng: Generator, start: int = 0) -> Tensor:
-    """`count` indices in random order, which repeat only once all are used. Equal lengths need no padding."""
-    order = rng.permutation(available)
-    return torch.from_numpy(start + (order[:count] if count <= available else np.resize(order, count)))
 
 
 def schedule(slides: int, sites: int, settings: Settings, rng: Generator) -> list[list[int]]:
@@ -45,14 +34,14 @@ def schedule(slides: int, sites: int, settings: Settings, rng: Generator) -> lis
     return [order[step * size : (step + 1) * size] for step in range(steps)]
 
 
-class Memory:
-    """One class's shelf, indexed for drawing pseudo-slides."""
+class ReplaySource:
+    """One class's buffer, indexed for drawing pseudo-slides."""
 
-    def __init__(self, shelf: Shelf, device: torch.device) -> None:
-        self.shelf, self._has_patches = shelf.to(device), shelf.has_patches.numpy()
-        lengths = shelf.slides.unique_consecutive(return_counts=True)[1].tolist()
+    def __init__(self, buffer: ClassBuffer, device: torch.device) -> None:
+        self.buffer, self._has_patches = buffer.to(device), buffer.has_patches.numpy()
+        lengths = buffer.slides.unique_consecutive(return_counts=True)[1].tolist()
         by_patient = defaultdict(list)
-        owners = shelf.patients.tolist()
+        owners = buffer.patients.tolist()
         for start, stop in pairwise(accumulate(lengths, initial=0)):
             by_patient[owners[start]].append(range(start, stop))
         self.patients: list[list[range]] = list(by_patient.values())
@@ -60,7 +49,7 @@ class Memory:
 
     def mixed_slide(self, anchor: range, regions: int, rng: Generator) -> tuple[Bag, Tensor]:
         """One of the anchor's regions, among others from the whole class."""
-        rows = pick(len(self.shelf), regions, rng)
+        rows = pick(len(self.buffer), regions, rng)
         rows[0] = anchor[rng.integers(len(anchor))]
         return self._pseudo_slide(rows)
 
@@ -69,25 +58,32 @@ class Memory:
 
         Mixing a whole class averages away how its slides differ, which makes replay too easy.
         """
-        length = min(max(len(anchor), regions // 2), len(self.shelf))
-        return self._pseudo_slide(pick(length, regions, rng, start=min(anchor.start, len(self.shelf) - length)))
+        length = min(max(len(anchor), regions // 2), len(self.buffer))
+        return self._pseudo_slide(pick(length, regions, rng, start=min(anchor.start, len(self.buffer) - length)))
 
     def _pseudo_slide(self, rows: Tensor) -> tuple[Bag, Tensor]:
         """These regions as a bag, and the mean of their slides' gradients."""
-        shelf, whole = self.shelf, self._has_patches[rows.numpy()].all()
-        rows = sent(rows, shelf.regions.device)
-        patches = shelf.patches.index_select(0, rows).float() if whole else None
-        gradient = shelf.gradients.index_select(0, rows).float().mean(0)
-        return Bag(shelf.regions.index_select(0, rows).float(), patches), gradient
+        buffer, whole = self.buffer, self._has_patches[rows.numpy()].all()
+        rows = sent(rows, buffer.regions.device)
+        patches = buffer.patches.index_select(0, rows).float() if whole else None
+        gradient = buffer.gradients.index_select(0, rows).float().mean(0)
+        return Bag(buffer.regions.index_select(0, rows).float(), patches), gradient
 
 
 def replay_schedule(
-    memories: Mapping[int, Memory], shares: np.ndarray, steps: int, each: int, min_patients: int, rng: Generator
+    replay_sources: Mapping[int, ReplaySource],
+    shares: np.ndarray,
+    steps: int,
+    each: int,
+    min_patients: int,
+    rng: Generator,
 ) -> list[list[Replay]]:
     """Each step's replays. A class is drawn `min_patients` patients at a time, so no update rests on fewer."""
     drawn = []
-    for label in rng.choice(len(shares), math.ceil(steps * each / min_patients), p=shares).tolist() if memories else ():
-        patients = memories[label].patients
+    for label in (
+        rng.choice(len(shares), math.ceil(steps * each / min_patients), p=shares).tolist() if replay_sources else ()
+    ):
+        patients = replay_sources[label].patients
         for patient in rng.choice(len(patients), min_patients, replace=False).tolist():
             drawn.append(Replay(label, patients[patient][rng.integers(len(patients[patient]))]))
     order = rng.permutation(len(drawn)).tolist()

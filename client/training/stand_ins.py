@@ -9,8 +9,8 @@ from numpy.random import Generator
 from torch import Tensor
 
 from fedslide.common.bags import Bag, scale_rows
-from fedslide.common.devices import sent
-from fedslide.common.exchange.messages import Population
+from fedslide.common.runtime.devices import sent
+from fedslide.common.sums.population import Population
 from fedslide.common.tasks.task import ClassName
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedslide.common.errors import InputError
-from fedslide.common.files import make_folder, write_file
-from fedslide.common.store import Store
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.files import make_folder, write_file
+from fedslide.common.storage.store import Store
 
 PRIVATE = 0o600
 

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from filelock import FileLock, Timeout
 
-from fedslide.common.errors import InputError
+from fedslide.common.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 5

@@ -1,1 +1,1 @@
-"""Image encoders and their text sides."""
+"""Image encoders, their text sides, and what makes features comparable."""

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedslide.common.errors import InputError
-from fedslide.common.files import cache_folder, file_digest, stamp, write_file
 from fedslide.common.output.progress import progress, say, tracked
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.files import cache_folder, file_digest, stamp, write_file
 
 SMALL_FILES = ("*.json", "*.txt", "*.py")
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedslide.common.encoders.table import Encoder
-from fedslide.common.errors import InputError
+from fedslide.common.runtime.errors import InputError
 
 UNI2_SHAPE = {"img_size": 224, "patch_size": 14, "depth": 24, "num_heads": 24, "embed_dim": 1536, "reg_tokens": 8}
 

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from fedslide.common.encoders.feature_spec import Origin
 from fedslide.common.encoders.hub import content_hash, fetch
 from fedslide.common.encoders.table import ENCODERS, LOCAL, Encoder, find_encoder
-from fedslide.common.errors import InputError, look_up
-from fedslide.common.feature_spec import Origin
-from fedslide.common.tilings import TILINGS, Tiling
+from fedslide.common.encoders.tilings import TILINGS, Tiling
+from fedslide.common.runtime.errors import InputError, look_up
 
 RESIZABLE = ("resnet50", "dinov2-small")
 

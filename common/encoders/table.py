@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fedslide.common.errors import InputError, suggest
+from fedslide.common.runtime.errors import InputError, suggest
 
 Colour = tuple[float, float, float]
 Family = Literal["class-token", "pooled", "clip", "titan", "h-optimus", "uni2", "virchow2"]

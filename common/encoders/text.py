@@ -9,8 +9,8 @@ from torch import Tensor
 from fedslide.common.encoders.hub import fetch
 from fedslide.common.encoders.loading import load_pretrained, load_titan, quiet_transformers
 from fedslide.common.encoders.table import ENCODERS
-from fedslide.common.errors import InputError
 from fedslide.common.output.progress import progress
+from fedslide.common.runtime.errors import InputError
 
 SENTENCE_ENCODER_FILES = ("config.json", "model.safetensors", "tokenizer_config.json")
 

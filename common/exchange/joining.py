@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, StringConstraints
 
-from fedslide.common.feature_spec import FeatureSpec, Origin
-from fedslide.common.records import Record
+from fedslide.common.encoders.feature_spec import FeatureSpec, Origin
+from fedslide.common.storage.records import Record
 from fedslide.common.tasks.task import Task
 
 GREETING_PATH = "/v1/fedslide/greeting"

@@ -1,27 +1,29 @@
 """Every request that a coordinator may make, every reply that a site may give, and their Flower form."""
 
 from enum import IntEnum
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from flwr.app import Array, ArrayRecord, Message, RecordDict
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fedslide.common import limits
-from fedslide.common.exchange.batches import Offer
 from fedslide.common.exchange.joining import Catalogue
 from fedslide.common.model import Model
 from fedslide.common.networks.classifier import Architecture
-from fedslide.common.records import Record
+from fedslide.common.runtime import limits
+from fedslide.common.runtime.errors import NotInstalledError
 from fedslide.common.settings import Settings
-from fedslide.common.statistics import BatchStatistics, Scatter
+from fedslide.common.storage.records import Record
+from fedslide.common.storage.tensor_records import WITH_KIND, TensorRecord, one_of
+from fedslide.common.sums.batches import BatchName, Offer
+from fedslide.common.sums.population import Population
+from fedslide.common.sums.protocol import AnySum, Subtotal
+from fedslide.common.sums.statistics import BatchStatistics
+from fedslide.common.sums.table import SUMS
 from fedslide.common.tasks.task import ClassName, Text
-from fedslide.common.tensor_records import TensorRecord
 
 R = TypeVar("R", bound=Record)
-LEAST_PROBABILITY = 1e-3
-"""Log-loss takes no probability as less, so that one mislabelled patient cannot rule it."""
 
 
 def _not_local(model: Model) -> Model:
@@ -74,40 +76,10 @@ class Announcement(Reply):
     """Tasks that the site has slides for, and that the coordinator has not defined."""
 
 
-class Describe(Request):
-    message_type = "query.describe"
-    batches: tuple[int, ...]
-    sketch_matrix: Tensor
-    """`[D, 4096]`, or `[D, 0]` for a method that has no use for sketches."""
-
-
-class Description(Reply):
-    statistics: tuple[BatchStatistics, ...]
-
-
-class Variation(TensorRecord):
-    """How a task's bags vary about their class mean, summed over all sites."""
-
-    slides: Scatter
-    regions: Scatter
-    patch_variance: Tensor | None
-
-
-class Population(TensorRecord):
-    """The Gaussians that stand-ins are drawn from. Each row is one class of one batch."""
-
-    sites: tuple[str, ...]
-    labels: Tensor  # [rows], indices into the classes
-    patients: Tensor  # [rows]
-    means: Tensor  # [rows, D]
-    references: Tensor  # [rows, width], the PPGD targets; zero for the stage's own batches
-    variation: dict[str, Variation]
-
-
-class Brief(Request):
+class TrainingPlan(Request):
     """All that stays the same through a stage's rounds."""
 
-    message_type = "train.brief"
+    message_type, stored_as = "train.plan", "Brief"
     stage: PositiveInt
     lineage: tuple[int, ...] = ()
     """The releases that the stage's first weights descend from."""
@@ -117,79 +89,32 @@ class Brief(Request):
     architecture: Architecture
     classes: tuple[ClassName, ...]
     patients: tuple[PositiveInt, ...]
-    batches: tuple[int, ...]
+    batches: tuple[int, ...] = ()
     """The receiving site's batches in this stage."""
     sites: PositiveInt
     """How many train."""
-    prototypes: Tensor | None
-    population: Population | None
+    prototypes: Tensor | None = None
+    population: Population | None = None
 
     @property
     def text_width(self) -> int:
         return 0 if self.prototypes is None else self.prototypes.shape[1]
 
 
-class Round(Request):
-    message_type = "train.round"
-    stage: PositiveInt
-    round: PositiveInt
-    weights: Tensor
+class Collect(Request):
+    """The one request for anything that is computed from patients."""
+
+    message_type = "query.collect"
+    sums: tuple[Annotated[AnySum[Any], one_of(SUMS, "sum"), WITH_KIND], ...] = Field(min_length=1, max_length=16)
+    batches: tuple[BatchName, ...]
+    """Whose training patients are summed over. Validation patients are those of the candidate's batches."""
+    candidate: SharedModel | None = None
+    against: NonNegativeInt = 0
+    """The release to compare the candidate with, or 0."""
 
 
-class Update(Reply):
-    change: Tensor
-
-
-class Candidate(Request):
-    message_type = "evaluate.candidate"
-    model: SharedModel
-    references_for: tuple[int, ...]
-    """The site's batches whose bags are about to be sealed."""
-
-
-class GroupScore(TensorRecord):
-    """Sums over one fixed group of validation patients, for each point of the fusion grid."""
-
-    task: str | None
-    """None for a group that mixes tasks."""
-    patients: PositiveInt
-    brier: Tensor
-    log_loss: Tensor
-    correct: Tensor
-
-
-class Assessment(Reply):
-    scores: tuple[GroupScore, ...]
-    references: tuple[Tensor, ...]
-    """For each batch asked about, the `[classes, width]` mean unit embeddings."""
-    usual_distances: tuple[float, ...]
-    """For each of those too, its patients' mean distance from their task. Empty for a model without shapes."""
-
-
-class Survey(Request):
-    """The candidate again, with its fusion fitted."""
-
-    message_type = "evaluate.survey"
-    model: SharedModel
-    against: NonNegativeInt
-    """The release to compare it with, or 0."""
-
-
-class GroupTally(TensorRecord):
-    """Histograms over one fixed group of validation patients."""
-
-    task: str | None
-    patients: PositiveInt
-    answers: Tensor  # by the answer's probability
-    right_answers: Tensor
-    distances: Tensor  # by the distance from the nearest task; zeros for a model without shapes
-    lost: NonNegativeFloat = 0
-    """Patients whom the release gets right and the candidate wrong, when both choose among the release's classes."""
-    gained: NonNegativeFloat = 0
-
-
-class Tallies(Reply):
-    groups: tuple[GroupTally, ...]
+class Subtotals(Reply):
+    of_sums: tuple[tuple[Subtotal | BatchStatistics, ...], ...]
 
 
 class Release(Request):
@@ -220,8 +145,14 @@ def unpack(message: Message, kind: type[R]) -> R:
         return kind.from_bytes(data)
     except TooLargeError:
         raise
+    except NotInstalledError as error:
+        raise ValueError(str(error).partition(".")[0].lower()) from None
     except (ValueError, KeyError, TypeError, RecursionError, SafetensorError):
         raise ValueError("it is malformed") from None
+
+
+class UnusableError(Exception):
+    """A request that a site will not work on."""
 
 
 class TooLargeError(ValueError):

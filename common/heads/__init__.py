@@ -1,1 +1,1 @@
-"""What a release answers with, beside its network: the closed-form head, fusion, abstention and relevance."""
+"""The parts of a model that score a bag."""

@@ -1,35 +1,53 @@
 """The closed-form head: a linear discriminant on the sketch, solved from sums of cohort statistics."""
 
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from fedslide.common.statistics import Scatter
-from fedslide.common.tensor_records import TensorRecord
+from fedslide.common.bags import Bag
+from fedslide.common.heads.moments import SCALE, Moments, sum_moments
+from fedslide.common.heads.protocol import Fitting, Head, Shots
+from fedslide.common.storage.tensor_records import TensorRecord
+from fedslide.common.sums.protocol import AnySum
+from fedslide.common.sums.scatter import Precision, Scatter
+from fedslide.common.sums.sketch import SKETCH_POWER, SKETCH_WIDTH, random_features, sketch_matrix, sketches_of
+from fedslide.common.sums.statistics import CohortStatistics
 
 # Every site is sent each model. With all of the scatter, a model would grow with the number of sites.
 DIRECTIONS_KEPT = 512
+# In adapting, what the federation knows of a class, and of a hospital's common offset, counts as so many patients.
+CLASS_PRIOR_PATIENTS, NEW_CLASS_PRIOR_PATIENTS, OFFSET_PRIOR_PATIENTS = 3.0, 1.0, 3.0
+UNSEEN_ALLOWANCE = 0.2
+# Means of a few patients are rough in every direction, and most of all in those that the head trusts most.
+LEAST_ADAPTED_SHRINKAGE = 1.0
 
 
-class Moments(TensorRecord):
-    means: Tensor  # [classes, 4096]
-    scatter: Scatter  # of patients about their class, within and between sites
-    shrinkage: float
-    allowances: Tensor  # [classes], as shares of the squared distance to the nearest other class
-    noise: Tensor | None = None  # [classes], the variance of the noise on each entry of a class's mean
-    priors: Tensor | None = None  # [classes], added to the scores
-    gain: float = 1
-    """Of the scores, to make up for what more shrinkage takes from them."""
-    greatest_margin: float | None = None
-    """Scores are scaled down until a typical class's mean leads its nearest rival by no more."""
+class SketchMatrix(TensorRecord):
+    matrix: Tensor
 
 
-class ClosedFormHead(TensorRecord):
+def _matrix(stage: Fitting) -> Tensor:
+    return stage.once(SketchMatrix, lambda: SketchMatrix(matrix=sketch_matrix(stage.spec.width, stage.seed))).matrix
+
+
+class ClosedFormHead(Head):
+    kind, usual_share = "closed_form", 0.8
     matrix: Tensor  # [D, 4096], the sketch's random directions
     moments: Moments
     weight: Tensor  # [classes, 4096]
     bias: Tensor  # [classes]
+
+    @classmethod
+    def sums(cls, stage: Fitting) -> Sequence[AnySum[Any]]:
+        return [CohortStatistics(sketch_matrix=_matrix(stage))]
+
+    @classmethod
+    def fit(cls, stage: Fitting) -> Self:
+        batches, matrix = stage.statistics(), _matrix(stage)
+        sites = [name.site for name in batches]
+        return cls.solve(matrix, sum_moments(sites, list(batches.values()), stage.classes, matrix, stage.settings))
 
     @classmethod
     def solve(cls, matrix: Tensor, moments: Moments) -> Self:
@@ -61,24 +79,64 @@ class ClosedFormHead(TensorRecord):
         kept = moments.replace(scatter=moments.scatter.within(DIRECTIONS_KEPT))
         return cls(matrix=matrix, moments=kept, weight=weight.float(), bias=bias.float())
 
-    def scores(self, sketches: Tensor) -> Tensor:
-        """`[B, classes]`: each class's log-likelihood, up to a term that is the same for all."""
-        return torch.addmm(self.bias, sketches, self.weight.T)
+    def describe(self, bags: Iterable[Bag]) -> Tensor:
+        return sketches_of(bags, self.matrix)
 
+    def describer(self) -> bytes:
+        return self.matrix.cpu().numpy().tobytes()
 
-class Precision:
-    """The inverse of a shrunken covariance, by the Woodbury identity."""
+    def scores(self, descriptors: Tensor) -> Tensor:
+        return torch.addmm(self.bias, descriptors, self.weight.T) / SCALE
 
-    def __init__(self, scatter: Scatter, shrinkage: float) -> None:
-        self._directions, self._count = scatter.directions.double(), scatter.count
-        self._ridge = max(scatter.remainder + shrinkage * scatter.mean_variance * scatter.count, 1e-6)
-        inner = self._directions @ self._directions.T
-        self._factor = torch.linalg.cholesky(inner + self._ridge * torch.eye(len(inner), dtype=torch.float64))
+    def relevance(self, bag: Bag, descriptor: Tensor, slopes: Tensor) -> Tensor:
+        means, device = descriptor ** (1 / SKETCH_POWER), self.matrix.device
+        slopes = slopes / SCALE @ self.weight * SKETCH_POWER * descriptor / means.clamp_min(1e-30) / len(bag)
+        pieces = random_features(bag.regions.to(device), self.matrix)
+        return torch.cat([features @ slopes.to(device) for features in pieces]).cpu() - means @ slopes
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        explained = torch.cholesky_solve(self._directions @ rows.T, self._factor).T @ self._directions
-        return (rows - explained) * (self._count / self._ridge)
+    def to(self, device: torch.device) -> Self:
+        return self.replace(matrix=self.matrix.to(device))
 
-    def trace(self) -> float:
-        rank, width = self._directions.shape
-        return self._count * ((width - rank) / self._ridge + float(torch.cholesky_inverse(self._factor).trace()))
+    def fits(self, classes: int, features: int) -> bool:
+        found = [(part.dtype, *part.shape) for part in (self.matrix, self.weight, self.bias[:, None])]
+        return found == [
+            (torch.float32, *shape) for shape in ((features, SKETCH_WIDTH), (classes, SKETCH_WIDTH), (classes, 1))
+        ]
+
+    def to_score(self) -> Self:
+        scatter = self.moments.scatter
+        return self.replace(moments=self.moments.replace(scatter=scatter.replace(directions=scatter.directions[:0])))
+
+    def adapted(self, shots: Shots) -> tuple[Self, float]:
+        """All classes move by the hospital's common offset, and those with slides move on towards them."""
+        labels, sketches, learned = shots.labels, shots.descriptors, shots.labels < len(self.bias)
+        moments = self.moments.replace(
+            **{n: shots.extended(rows) for n, rows in self.moments if isinstance(rows, Tensor)}
+        )
+        counts = torch.tensor([len(patients) for patients in sketches], dtype=torch.float32)
+        gaps = torch.stack([patients.mean(0) for patients in sketches]) - moments.means[labels]
+        offset = (counts * learned) @ gaps / ((counts * learned).sum() + OFFSET_PRIOR_PATIENTS)
+        trust = (counts / (counts + torch.where(learned, CLASS_PRIOR_PATIENTS, NEW_CLASS_PRIOR_PATIENTS)))[:, None]
+        means = (moments.means + offset).index_add(0, labels, trust * (gaps - offset))
+        residuals = torch.cat([patients - patients.mean(0) for patients in sketches])
+        # The offset is a rough estimate. Scatter along it makes the head blind to its error.
+        directions = torch.cat([residuals, moments.scatter.count**0.5 * offset[None]])
+        scatter = Scatter.total([moments.scatter, Scatter(directions=directions, remainder=0, count=len(residuals))])
+        # Unlike the classes with slides here, the others have never seen this hospital.
+        allowances = torch.full_like(moments.allowances, UNSEEN_ALLOWANCE).index_fill(0, labels, 0)
+        noise = (
+            None
+            if moments.noise is None
+            else moments.noise.index_copy(0, labels, moments.noise[labels] * (1 - trust[:, 0]) ** 2)
+        )
+        adapted = self.solve(
+            self.matrix.cpu(),
+            moments.replace(
+                means=means,
+                scatter=scatter,
+                allowances=allowances,
+                noise=noise,
+                shrinkage=max(moments.shrinkage, LEAST_ADAPTED_SHRINKAGE),
+            ),
+        )
+        return adapted, 0

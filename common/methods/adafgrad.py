@@ -3,9 +3,11 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedslide.common.losses import gradient_distillation_loss, prototype_loss, self_similarity_loss
+from fedslide.common.methods.buro import BuRo
 from fedslide.common.methods.protocol import Method, Step
+from fedslide.common.methods.supplies import TEXT_PROTOTYPES
 from fedslide.common.networks.classifier import Output
+from fedslide.common.networks.losses import gradient_distillation_loss, prototype_loss, self_similarity_loss
 from fedslide.common.settings import Settings
 
 
@@ -20,8 +22,8 @@ def ovla_loss(step: Step, real: Output) -> Tensor:
 class ADaFGrad(Method):
     defaults = Settings(rounds=10, replays_per_step=8, replay_weight=1, replay_balance=1, learning_rate=1e-3)
     when_pooled = {"learning_rate": 2e-4}
-    uses_text = True
-    keeps_regions = True
+    supplies = (TEXT_PROTOTYPES,)
+    buffer = BuRo()
 
     def loss(self, step: Step) -> Tensor:
         """Eq. 11."""

@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedslide.common.losses import gradient_distillation_loss, supervised_contrastive_loss
+from fedslide.common.heads.closed_form import ClosedFormHead
+from fedslide.common.heads.network import NetworkHead
 from fedslide.common.methods.adafgrad import ovla_loss
+from fedslide.common.methods.buro import BuRo
 from fedslide.common.methods.protocol import Method, Step
+from fedslide.common.methods.supplies import STAND_INS, TEXT_PROTOTYPES
+from fedslide.common.networks.losses import gradient_distillation_loss, supervised_contrastive_loss
 from fedslide.common.settings import Settings
 
 # Regions come in random order, so the first few are a fair sample, and OVLA on them costs little.
@@ -17,11 +21,12 @@ OVLA_REGIONS = 3
 
 class FedSlide(Method):
     defaults = Settings(min_steps=32, replay_weight=1)
-    has_closed_form = True
-    uses_text = True
-    uses_statistics = True
-    keeps_regions = True
-    rehearses_everywhere = True
+    heads = (NetworkHead, ClosedFormHead)
+    supplies = (TEXT_PROTOTYPES, STAND_INS)
+    buffer = BuRo()
+
+    def rehearsal_share(self, settings: Settings) -> float:
+        return settings.rehearsal_share if settings.buffer_regions else 0
 
     def loss(self, step: Step) -> Tensor:
         settings = step.settings

@@ -1,6 +1,6 @@
 """What a method decides, and what a site gives it to decide with."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypeVar
 
@@ -8,9 +8,13 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedslide.common.bags import Bag
-from fedslide.common.networks.classifier import Classifier, Kind, Output
+from fedslide.common.heads.network import NetworkHead
+from fedslide.common.heads.protocol import Head
+from fedslide.common.methods.class_buffer import ClassBuffer
+from fedslide.common.methods.supplies import Supply
+from fedslide.common.networks.classifier import Classifier, Output
 from fedslide.common.settings import Settings
-from fedslide.common.tensor_records import TensorRecord
+from fedslide.common.storage.tensor_records import TensorRecord
 
 K = TypeVar("K", bound=TensorRecord)
 
@@ -67,7 +71,7 @@ class Step(Protocol):
         """The step's real bags, and some of each class from each centre: real if they are here, else stand-ins."""
 
     def forward(self, *examples: Examples, described: int = 0, asynchronous: bool = False) -> Sequence[Output]:
-        """Run all the examples through HIT together, and give each one's output. `Pass` explains the options."""
+        """Run all the examples through the network at once, and give each one's output. See `Pass`."""
 
     def gradient(self, loss: Tensor) -> Tensor:
         """Of all the weights, as one vector."""
@@ -86,32 +90,34 @@ class Lesson:
     kept: Kept
 
 
+class Buffer:
+    """What a site keeps of slides that a release seals. This one keeps nothing. None of it leaves the site."""
+
+    def restock(
+        self, stored: Iterable[ClassBuffer], offered: Iterable[ClassBuffer], capacity: int
+    ) -> list[ClassBuffer]:
+        """The regions for `Step.replay`, after each sealed slide has offered some."""
+        return []
+
+    def keep(self, lesson: Lesson) -> TensorRecord | None:
+        """A record for `Step.kept`."""
+        return None
+
+    def keep_early(self, lesson: Lesson) -> TensorRecord | None:
+        """The same before a stage's rounds, for them alone. The lesson's network is untrained."""
+        return None
+
+
 class Method:
-    """A way to learn. The flags say what the two sides exchange and keep for it."""
+    """A way to learn: a network, heads, a loss with what the coordinator supplies for it, and a buffer."""
 
     defaults: ClassVar[Settings] = Settings()
     when_pooled: ClassVar[dict[str, float]] = {}
     """Changes to the defaults in a pooled simulation, where a round has many more steps in a row."""
-    network: ClassVar[Kind | None] = "hit"
-    """Any other than HIT classifies by the nearest class mean or, if it uses text, the nearest prototype."""
-    trains_network: ClassVar[bool] = True
-    has_closed_form: ClassVar[bool] = False
-    uses_text: ClassVar[bool] = False
-    """The coordinator keeps text prototypes."""
-    uses_statistics: ClassVar[bool] = False
-    """Sites send cohort statistics, for the closed-form head and for stand-ins."""
-    keeps_regions: ClassVar[bool] = False
-    """When a batch is sealed, its site offers regions to the replay buffer."""
-    keeps_first: ClassVar[bool] = False
-    """`keep` is also called before a stage's rounds, and they see what it gives."""
-    rehearses_everywhere: ClassVar[bool] = False
-    """Sites without a batch in a stage train too, on their buffers."""
-    starts_over: ClassVar[bool] = False
-    """Each stage begins with untrained weights."""
-    sees_everything: ClassVar[bool] = False
-    """A bound for simulations: all sites' slides of all tasks arrive at one site at once."""
-    stays_alone: ClassVar[bool] = False
-    """A bound for simulations: each site learns by itself, and answers for its own test slides."""
+    network: str = "hit"
+    heads: Sequence[type[Head]] = (NetworkHead,)
+    supplies: Sequence[Supply] = ()
+    buffer: Buffer = Buffer()
 
     def loss(self, step: Step) -> Tensor:
         raise NotImplementedError
@@ -120,8 +126,16 @@ class Method:
         return step.gradient(self.loss(step))
 
     def keep(self, lesson: Lesson) -> TensorRecord | None:
-        """What the site stores when a release seals its slides. It never leaves the site."""
-        return None
+        """What the site stores when a release seals its slides."""
+        return self.buffer.keep(lesson)
+
+    def rehearsal_share(self, settings: Settings) -> float:
+        """The share of the average that goes by earlier stages' patients. With any, their sites train too."""
+        return 0
+
+    def first_weights(self, last: Tensor) -> Tensor | None:
+        """What a stage starts from, given the last stage's weights. None is untrained."""
+        return last
 
 
 Methods = Mapping[str, Method]

@@ -3,15 +3,18 @@
 import torch
 from torch import Tensor
 
-from fedslide.common.losses import supervised_contrastive_loss
+from fedslide.common.heads.network import NearestMeanHead
 from fedslide.common.methods.protocol import Method, Step
+from fedslide.common.methods.supplies import STAND_INS
+from fedslide.common.networks.losses import supervised_contrastive_loss
 from fedslide.common.settings import Settings
 
 
 class SCDA(Method):
     defaults = Settings(width=64, rounds=10, min_steps=20, slide_noise=0.35)
     network = "projector"
-    uses_statistics = True
+    heads = (NearestMeanHead,)
+    supplies = (STAND_INS,)
 
     def loss(self, step: Step) -> Tensor:
         """Eq. 1, under the cross-centre constraint."""

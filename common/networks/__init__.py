@@ -1,1 +1,1 @@
-"""The networks that a model can hold: HIT, and SCDA's projector."""
+"""From a bag to a slide embedding, and the losses on it."""

@@ -1,26 +1,26 @@
-"""What all networks share: a slide embedding, and a linear head on it that grows."""
+"""The interface of a network: a bag to a slide embedding, under a linear layer that grows."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedslide.common import limits
-from fedslide.common.feature_spec import FeatureSpec
-from fedslide.common.records import Record
-from fedslide.common.seeds import derive_seed
+from fedslide.common.bags import Stack
+from fedslide.common.encoders.feature_spec import FeatureSpec
+from fedslide.common.runtime import limits
+from fedslide.common.runtime.seeds import derive_seed
+from fedslide.common.storage.records import Record
 from fedslide.common.tasks.task import ClassName
 
-Kind = Literal["hit", "projector", "pooling"]
 MAX_WIDTH = 384
 MIN_WIDTH = 32
 
 
 class Architecture(Record):
-    kind: Kind = "hit"
+    kind: str = "hit"
     features: int = Field(gt=0)
     patches: int = Field(ge=0)
     width: int = Field(gt=0, le=limits.FEATURE_WIDTH)
@@ -28,15 +28,9 @@ class Architecture(Record):
     gain: float = Field(default=1, gt=0)
     """Features that hardly vary enter as `(rows - centre) * gain`."""
 
-    @classmethod
-    def for_features(cls, spec: FeatureSpec, width: int | None = None, kind: Kind = "hit") -> Self:
-        even_half = spec.width // 4 * 2
-        width = spec.width if kind == "pooling" else width or max(MIN_WIDTH, min(MAX_WIDTH, even_half))
-        return cls(kind=kind, features=spec.width, patches=spec.patches if kind == "hit" else 0, width=width)
-
 
 class Pass(NamedTuple):
-    """What a forward pass of HIT is wanted for."""
+    """What a forward pass is wanted for."""
 
     described: int = 0
     """Give the features of each bag's first so many regions."""
@@ -59,7 +53,10 @@ class Output(NamedTuple):
 
 
 class Classifier(nn.Module):
-    """A subclass's `forward(stack, wanted)` gives an `Output`."""
+    """A subclass gives `pool`, or else a whole `forward`."""
+
+    needs_only_the_mean: ClassVar[bool] = False
+    """A bag's mean row gives what the bag would, so training samples no regions."""
 
     def __init__(self, architecture: Architecture, classes: int) -> None:
         super().__init__()
@@ -68,6 +65,24 @@ class Classifier(nn.Module):
         self.head_bias = nn.Parameter(torch.zeros(classes))
         self.centre: Tensor
         self.register_buffer("centre", torch.tensor(architecture.centre), persistent=False)
+
+    @classmethod
+    def sizes(cls, spec: FeatureSpec, width: int | None) -> tuple[int, int]:
+        """Its width, given any that the user set, and the patches to a region that it reads."""
+        return width or max(MIN_WIDTH, min(MAX_WIDTH, spec.width // 4 * 2)), 0
+
+    def pool(self, regions: Tensor, present: Tensor) -> Tensor:
+        """`[B, N, D]` to slide embeddings `[B, width]`. `present [B, N]` is false for padding."""
+        raise NotImplementedError
+
+    def forward(self, stack: Stack, wanted: Pass = PLAIN) -> Output:
+        """Where a network has no features of regions, the slide embedding stands for them."""
+        regions, present = self.magnified(stack.regions), stack.present
+        slides = self.pool(
+            regions if wanted.emphasis is None else regions * wanted.emphasis[..., None],
+            regions.new_ones(regions.shape[:2], dtype=torch.bool) if present is None else present,
+        )
+        return self.output(slides, slides[:, None])
 
     def magnified(self, rows: Tensor) -> Tensor:
         return (rows - self.centre) * self.architecture.gain if self.architecture.centre else rows

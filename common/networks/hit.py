@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedslide.common.bags import REGIONS_AT_ONCE, Stack
-from fedslide.common.losses import cross_scale_loss
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.networks.classifier import PLAIN, Architecture, Classifier, Output, Pass
+from fedslide.common.networks.losses import cross_scale_loss
 
 HEADS = 2
 DEPTH = 2
@@ -108,6 +109,10 @@ class HIT(Classifier):
         self.layers = nn.ModuleList(Layer(width) for _ in range(DEPTH))
         self.norm = nn.LayerNorm(width)
         self.patch_branch = PatchBranch(architecture) if architecture.patches else None
+
+    @classmethod
+    def sizes(cls, spec: FeatureSpec, width: int | None) -> tuple[int, int]:
+        return super().sizes(spec, width)[0], spec.patches
 
     def forward(self, stack: Stack, wanted: Pass = PLAIN) -> Output:
         """The last layer is computed only for the tokens asked for, which saves most of its cost."""

@@ -1,13 +1,13 @@
-"""All that is trained and averaged: Classifier, and OVLA's alignment network beside it."""
+"""All that is trained and averaged: the network, and OVLA's alignment network beside it."""
 
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from fedslide.common.networks.building import build_network
 from fedslide.common.networks.classifier import Architecture
-from fedslide.common.seeds import derive_seed
+from fedslide.common.networks.table import build_network
+from fedslide.common.runtime.seeds import derive_seed
 
 
 class Learner(nn.Module):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedslide.common.files import write_table
+from fedslide.common.storage.files import write_table
 
 
 @dataclass(frozen=True)

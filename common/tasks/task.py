@@ -8,9 +8,9 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from fedslide.common import limits
-from fedslide.common.errors import InputError, suggest
-from fedslide.common.records import Record
+from fedslide.common.runtime import limits
+from fedslide.common.runtime.errors import InputError, suggest
+from fedslide.common.storage.records import Record
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=300)]
 

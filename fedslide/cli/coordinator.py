@@ -18,7 +18,7 @@ from fedslide.cli.options import (
     parse_changes,
 )
 from fedslide.cli.output import print_section
-from fedslide.common.errors import InputError
+from fedslide.common.runtime.errors import InputError
 
 app = typer.Typer(help="Run a federation.", no_args_is_help=True, rich_markup_mode=None)
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The coordinator's folder.")]

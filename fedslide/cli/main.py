@@ -4,13 +4,16 @@ import errno
 import io
 import sqlite3
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import fedslide
 from fedslide.cli import coordinator, research, site, slides
-from fedslide.common.errors import InputError
+from fedslide.cli.options import existing
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.runtime.plugins import load_plugin
 
 app = typer.Typer(
     help="Federated, lifelong learning on pathology whole-slide images.",
@@ -37,12 +40,18 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _show_progress(
+def _start(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+    plugin: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.py", callback=existing, help="Run a file that adds a model's network or head."),
+    ] = None,
 ) -> None:
     from fedslide.common.output.progress import show_progress
 
     show_progress()
+    for file in plugin or ():
+        load_plugin(file)
 
 
 def main() -> None:

@@ -6,9 +6,9 @@ from typing import Annotated, TypeVar
 import typer
 
 from fedslide.common.encoders.table import DEFAULT_ENCODER, ENCODERS
-from fedslide.common.errors import InputError
-from fedslide.common.files import check_exists, check_writable
-from fedslide.common.tilings import TILINGS
+from fedslide.common.encoders.tilings import TILINGS
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.files import check_exists, check_writable
 
 Paths = TypeVar("Paths", Path, list[Path], None)
 

@@ -21,7 +21,7 @@ from fedslide.cli.options import (
     parse_changes,
 )
 from fedslide.cli.output import loading, print_table
-from fedslide.common.errors import PROBLEMS_SHOWN, InputError
+from fedslide.common.runtime.errors import PROBLEMS_SHOWN, InputError
 
 if TYPE_CHECKING:
     from fedslide.simulations.results import Results

@@ -100,7 +100,7 @@ def add(
     if added.repeat_patients:
         print(f"{added.repeat_patients} of them will be set aside, because their patients are in a batch already.")
     print_section(
-        ("Waiting", "Class", "Slides", "Why"), [entry for entry in site.ledger.withheld() if entry.task == added.task]
+        ("Waiting", "Class", "Slides", "Why"), [entry for entry in site.registry.withheld() if entry.task == added.task]
     )
 
 
@@ -118,7 +118,7 @@ def withdraw(folder: Folder, batch: Annotated[int, typer.Argument(help="Its numb
     """Take a batch back. The coordinator deletes its statistics, and makes a release without it."""
     from fedslide.client.daemon.folder import SiteFolder
 
-    taken = SiteFolder(folder).ledger.take_back(batch)
+    taken = SiteFolder(folder).registry.take_back(batch)
     print(f"Took back batch {batch} of {taken.task}. The running daemon tells the coordinator.")
 
 

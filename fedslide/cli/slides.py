@@ -25,7 +25,7 @@ from fedslide.cli.options import (
 )
 from fedslide.cli.output import print_table
 from fedslide.common.encoders.table import DEFAULT_ENCODER
-from fedslide.common.errors import PROBLEMS_SHOWN
+from fedslide.common.runtime.errors import PROBLEMS_SHOWN
 
 Model = Annotated[Path, typer.Argument(callback=existing, help="A model's .safetensors file, or a site's folder.")]
 
@@ -139,7 +139,7 @@ def adapt(
     device: Device = "auto",
 ) -> None:
     """Fit a released model to this hospital, with a few labelled slides a class. Nothing is sent anywhere."""
-    from fedslide.client.adaptation.adapt import adapt
+    from fedslide.client.answers.adapt import adapt
 
     adapt(model, data, out, features_from=features_from, encoder=encoder, device=device)
     print(f"Wrote {out}. It holds data of this hospital's patients and is marked local: do not share it.")

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fedslide.common.heads.familiarity import TaskShape
-from fedslide.common.statistics import BatchStatistics, Scatter
-from fedslide.server.aggregation.rows import counts_of
+from fedslide.common.release.familiarity import TaskShape
+from fedslide.common.sums.scatter import Scatter
+from fedslide.common.sums.statistics import BatchStatistics, class_shares, counts_of
 
 
 def task_shape(batches: Sequence[BatchStatistics]) -> TaskShape:
@@ -16,8 +16,7 @@ def task_shape(batches: Sequence[BatchStatistics]) -> TaskShape:
     rows = torch.tensor([classes.index(label) for label in labels])
     counts = counts_of(batches).float()
     batch_means = torch.cat([batch.slide_means for batch in batches])
-    shares = (torch.arange(len(classes))[:, None] == rows) * counts
-    means = shares / shares.sum(1, keepdim=True) @ batch_means
+    means = class_shares(rows, counts) @ batch_means
     between = Scatter(directions=counts.sqrt()[:, None] * (batch_means - means[rows]), remainder=0, count=0)
     parts = [part for batch in batches for part in (batch.slide_scatter, batch.region_scatter.replace(count=0))]
     return TaskShape.of(batches[0].task, means, Scatter.total([*parts, between]))

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fedslide.common.networks.classifier import Architecture
-from fedslide.common.statistics import BatchStatistics
-from fedslide.server.aggregation.rows import counts_of
+from fedslide.common.sums.statistics import BatchStatistics, counts_of
 
 LEAST_SPREAD, USUAL_SPREAD = 0.35, 0.6
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fedslide.common.encoders.table import ENCODERS
-from fedslide.common.exchange.batches import BatchName
 from fedslide.common.model import Model
 from fedslide.common.output.pages import render_page
 from fedslide.common.output.tables import Cell, Estimate, Table
-from fedslide.server.state import ReleaseNote
+from fedslide.common.sums.batches import BatchName
+from fedslide.server.history.records import ReleaseNote
 
 
 def render_card(model: Model, note: ReleaseNote, withdrawn: Sequence[BatchName]) -> str:

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedslide.common.errors import InputError
+from fedslide.common.runtime.errors import InputError
 
 LIFETIME = timedelta(days=20 * 365)
 PEM = serialization.Encoding.PEM

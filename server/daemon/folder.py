@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedslide.common import limits
 from fedslide.common.daemon.identity import canonical
 from fedslide.common.daemon.state_folder import PRIVATE, new_folder, open_store, state_file
+from fedslide.common.encoders.feature_spec import Origin
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import DEFAULT_ENCODER, LOCAL, text_side
-from fedslide.common.errors import InputError, look_up, refuse
 from fedslide.common.exchange.joining import Invitation, JoinRequest, fingerprint, split_address
-from fedslide.common.feature_spec import Origin
-from fedslide.common.files import write_file, written_aside
-from fedslide.common.store import Store
+from fedslide.common.runtime import limits
+from fedslide.common.runtime.errors import InputError, look_up, refuse
+from fedslide.common.storage.files import write_file, written_aside
+from fedslide.common.storage.store import Store
 from fedslide.common.tasks.task import ClassName, Task, load_task, plain
-from fedslide.server import history
 from fedslide.server.daemon.certificates import make_certificates, read_certificates
-from fedslide.server.state import Federation, Member, Timing
+from fedslide.server.history.lineage import batches_of
+from fedslide.server.history.records import Federation, Member, Timing
 
 SIDE = "coordinator"
 CERTIFICATE, KEY, INVITATION = "certificate.pem", "key.pem", "invitation.toml"
@@ -86,7 +86,7 @@ def admit(folder: Path, request_file: Path) -> Member:
             if same_key and other.name != member.name:
                 raise InputError(f"The key in {request_file} is already {other.name}'s. Each site needs its own.")
             # A new folder numbers its batches from 1 again, which would be taken for the old site's.
-            if same_name and not same_key and (not other.revoked or history.batches_of(store, other.name)):
+            if same_name and not same_key and (not other.revoked or batches_of(store, other.name)):
                 raise InputError(
                     f"The name {other.name} is taken by a site with another key. Ask for a request under a new name."
                 )
@@ -135,12 +135,13 @@ def add_task(folder: Path, name_or_file: str) -> Task:
         > limits.CLASSES
     ):
         raise InputError(f"{name_or_file} would take the federation over its limit of {limits.CLASSES:,} classes.")
+    from fedslide.common.methods.supplies import TEXT_PROTOTYPES
     from fedslide.common.methods.table import METHODS
     from fedslide.server.stages.prototypes import prototype_buffer
 
     federation = store.require(Federation)
     # Made now, so that the daemon never needs the text encoder.
-    if METHODS[federation.method].uses_text:
+    if TEXT_PROTOTYPES in METHODS[federation.method].supplies:
         classes = [ClassName(task.name, label) for label in task.classes]
         prototype_buffer(store, federation.text_encoder, {task.name: task}, classes)
     store.put(task, task.name)

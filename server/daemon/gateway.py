@@ -17,14 +17,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from fedslide.common import limits
 from fedslide.common.daemon.identity import signer
 from fedslide.common.daemon.state_folder import open_store
 from fedslide.common.exchange.flower_private import Control, deactivation
 from fedslide.common.exchange.joining import GREETING_PATH, Greeting, software, split_address
+from fedslide.common.runtime import limits
 from fedslide.server.daemon.folder import CERTIFICATE, KEY, SIDE
 from fedslide.server.daemon.rate_limit import RateLimit
-from fedslide.server.state import Member, catalogue
+from fedslide.server.history.records import Member, catalogue
 
 FLEET_CALLS = {
     "activate-node",

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedslide.common.daemon.state_folder import open_store
-from fedslide.common.errors import InputError, look_up
-from fedslide.common.files import make_folder, write_file
-from fedslide.server import history
+from fedslide.common.runtime.errors import InputError, look_up
+from fedslide.common.storage.files import make_folder, write_file
 from fedslide.server.daemon.folder import SIDE, revoke_in
-from fedslide.server.state import Hold, ReleaseNote, Vouched
+from fedslide.server.history import lineage, undoing
+from fedslide.server.history.records import Hold, ReleaseNote, Vouched
 
 
 def export(folder: Path, out: Path, release: int | None = None) -> int:
@@ -18,7 +18,7 @@ def export(folder: Path, out: Path, release: int | None = None) -> int:
         raise InputError("There is no release yet. `fedslide coordinator status` says what the first one waits for.")
     if release is not None and not 1 <= release <= newest:
         raise InputError(f"There is no release {release}. Choose one from 1 to {newest}.")
-    gone = history.withdrawn_in(store, store.require(ReleaseNote, release or newest))
+    gone = lineage.withdrawn_in(store, store.require(ReleaseNote, release or newest))
     if gone and release is None:
         raise InputError(
             f"Release {newest} still holds {', '.join(map(str, gone))}, which was withdrawn. Let `fedslide coordinator "
@@ -45,14 +45,14 @@ def withdraw(folder: Path, site: str) -> list[int]:
     store = open_store(folder, SIDE)
     with store.transaction():
         revoke_in(store, site)
-        names = history.batches_of(store, site)
-        history.withdraw(store, names)
+        names = lineage.batches_of(store, site)
+        undoing.withdraw(store, names)
         store.delete(Hold, site)
     return [note.number for note in store.all(ReleaseNote) if any(name.site == site for name in note.reached_by)]
 
 
 def roll_back(folder: Path, release: int) -> int:
-    return history.roll_back(open_store(folder, SIDE), release)
+    return undoing.roll_back(open_store(folder, SIDE), release)
 
 
 def retry(folder: Path, names: Sequence[str]) -> list[str]:
@@ -67,6 +67,6 @@ def retry(folder: Path, names: Sequence[str]) -> list[str]:
         lifted = [hold for hold in holds if not names or hold.site in names or hold.name in names]
         for hold in lifted:
             store.delete(Hold, hold.name)
-            for batch in history.batches_of(store, hold.site) if hold.batch is None else ():
+            for batch in lineage.batches_of(store, hold.site) if hold.batch is None else ():
                 store.put(Vouched(), str(batch))
     return [hold.name for hold in lifted]

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fedslide.common.daemon.state_folder import new_secret, open_store
 from fedslide.common.daemon.supervisor import Child, free_port, only_daemon, supervise
-from fedslide.common.errors import InputError
 from fedslide.common.exchange.joining import Invitation, split_address
+from fedslide.common.runtime.errors import InputError
 from fedslide.server.daemon.folder import SIDE
-from fedslide.server.state import Timing, report
+from fedslide.server.history.records import Timing, report
 
 log = logging.getLogger(__name__)
 LOOPBACK = {"localhost": "127.0.0.1", "127.0.0.1": "127.0.0.1", "::1": "[::1]"}

@@ -5,10 +5,19 @@ from pathlib import Path
 from fedslide.common.daemon.state_folder import open_store
 from fedslide.common.daemon.supervisor import daemon_is_running
 from fedslide.common.exchange.joining import Invitation, fingerprint
-from fedslide.common.records import Record
+from fedslide.common.storage.records import Record
 from fedslide.common.tasks.task import Task
-from fedslide.server.history import withdrawn
-from fedslide.server.state import Activity, Federation, Hold, Member, ReleaseNote, TaskScore, Waiting, open_stage
+from fedslide.server.history.lineage import withdrawn
+from fedslide.server.history.records import (
+    Activity,
+    Federation,
+    Hold,
+    Member,
+    ReleaseNote,
+    TaskScore,
+    Waiting,
+    open_stage,
+)
 
 TOO_FEW = "too few patients"
 

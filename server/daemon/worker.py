@@ -12,12 +12,12 @@ from fedslide.common.daemon.state_folder import open_store
 from fedslide.common.daemon.supervisor import start_logging
 from fedslide.common.exchange.flower_private import Control, Runtime
 from fedslide.common.methods.table import METHODS
-from fedslide.common.store import Store
-from fedslide.server.app import build_server_app
+from fedslide.common.storage.store import Store
 from fedslide.server.daemon.folder import SIDE
 from fedslide.server.daemon.gateway import DOORBELL
-from fedslide.server.link import Connection
-from fedslide.server.state import Member
+from fedslide.server.exchange.messenger import Connection
+from fedslide.server.history.records import Member
+from fedslide.server.scheduling.app import build_server_app
 
 log = logging.getLogger("fedslide.server.daemon.worker")
 

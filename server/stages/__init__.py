@@ -1,1 +1,1 @@
-"""One stage: its syllabus, its rounds, and the assessment of its candidate."""
+"""One stage: plan, collect, train, fit, calibrate and publish."""

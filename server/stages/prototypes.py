@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedslide.common.encoders.text import encode_sentences
-from fedslide.common.files import cache_folder, stamp, write_file
-from fedslide.common.store import Store
+from fedslide.common.storage.files import cache_folder, stamp, write_file
+from fedslide.common.storage.store import Store
+from fedslide.common.storage.tensor_records import TensorRecord
 from fedslide.common.tasks.task import ClassName, Task, plain
-from fedslide.common.tensor_records import TensorRecord
 
 TEMPLATES = (
     "{}.",

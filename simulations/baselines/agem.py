@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 from fedslide.common.methods.protocol import Step
 from fedslide.common.settings import Settings
 from fedslide.simulations.baselines.finetune import Finetune
-from fedslide.simulations.baselines.slide_buffer import SlideRehearsal, recall
+from fedslide.simulations.baselines.slide_buffer import WholeSlides, recall
 
 
 def projected(gradient: Tensor, reference: Tensor) -> Tensor:
@@ -14,9 +14,10 @@ def projected(gradient: Tensor, reference: Tensor) -> Tensor:
     return gradient - (gradient @ reference).clamp_max(0) / (reference @ reference).clamp_min(1e-20) * reference
 
 
-class AGEM(SlideRehearsal, Finetune):
+class AGEM(Finetune):
     defaults = Settings(rounds=10, replays_per_step=8, learning_rate=2e-3)
     when_pooled = {"learning_rate": 2e-4, "slide_noise": 0.15}
+    buffer = WholeSlides()
 
     def gradient(self, step: Step) -> Tensor:
         gradient = super().gradient(step)

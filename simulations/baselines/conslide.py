@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fedslide.common.methods.buro import BuRo
 from fedslide.common.methods.protocol import Method, Step
 from fedslide.common.settings import Settings
 
@@ -10,7 +11,7 @@ from fedslide.common.settings import Settings
 class ConSlide(Method):
     defaults = Settings(rounds=10, replays_per_step=8, replay_weight=1, replay_balance=1, learning_rate=1e-3)
     when_pooled = {"learning_rate": 2e-4}
-    keeps_regions = True
+    buffer = BuRo()
 
     def loss(self, step: Step) -> Tensor:
         settings, replay = step.settings, step.replay()

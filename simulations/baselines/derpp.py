@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
-from fedslide.common.methods.protocol import Step
+from fedslide.common.methods.protocol import Method, Step
 from fedslide.common.settings import Settings
-from fedslide.simulations.baselines.slide_buffer import SlideRehearsal, recall
+from fedslide.simulations.baselines.slide_buffer import WholeSlides, recall
 
 
-class DERPlusPlus(SlideRehearsal):
+class DERPlusPlus(Method):
     defaults = Settings(rounds=10, replays_per_step=8, replay_weight=1, learning_rate=1e-3, slide_noise=0.6)
+    buffer = WholeSlides()
 
     def loss(self, step: Step) -> Tensor:
         """The two terms have their own draws. A past logit exists only for the classes known at the time."""

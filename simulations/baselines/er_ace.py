@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedslide.common.methods.protocol import Step
+from fedslide.common.methods.protocol import Method, Step
 from fedslide.common.settings import Settings
-from fedslide.simulations.baselines.slide_buffer import SlideRehearsal, recall
+from fedslide.simulations.baselines.slide_buffer import WholeSlidesAtOnce, recall
 
 
-class ERACE(SlideRehearsal):
+class ERACE(Method):
     defaults = Settings(rounds=10, replays_per_step=8, learning_rate=5e-4, replay_weight=0.3)
     when_pooled = {"learning_rate": 1e-3, "replay_weight": 0.4, "replays_per_step": 16, "rounds": 4}
     # Only the buffer sets new classes against old ones, so it must hold both.
-    keeps_first = True
+    buffer = WholeSlidesAtOnce()
 
     def loss(self, step: Step) -> Tensor:
         """New slides compete among the classes in their step, and replayed ones among all."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from fedslide.common.bags import Stack
 from fedslide.common.methods.protocol import Lesson, Step
 from fedslide.common.settings import Settings
-from fedslide.common.tensor_records import TensorRecord
+from fedslide.common.storage.tensor_records import TensorRecord
 from fedslide.simulations.baselines.finetune import Finetune
 
 FISHER_SLIDES = 100

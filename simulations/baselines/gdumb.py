@@ -3,17 +3,21 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedslide.common.methods.protocol import Step
+from fedslide.common.methods.protocol import Method, Step
 from fedslide.common.settings import Settings
-from fedslide.simulations.baselines.slide_buffer import SlideRehearsal, recall
+from fedslide.simulations.baselines.slide_buffer import WholeSlidesAtOnce, recall
 
 
-class GDumb(SlideRehearsal):
+class GDumb(Method):
     defaults = Settings(rounds=10, learning_rate=2e-3)
     when_pooled = {"learning_rate": 1e-3, "min_steps": 6}
-    keeps_first = True
-    starts_over = True
-    rehearses_everywhere = True
+    buffer = WholeSlidesAtOnce()
+
+    def rehearsal_share(self, settings: Settings) -> float:
+        return settings.rehearsal_share
+
+    def first_weights(self, last: Tensor) -> None:
+        return None
 
     def loss(self, step: Step) -> Tensor:
         memory, _ = recall(step, step.settings.bags_per_step)

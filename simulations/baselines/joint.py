@@ -7,4 +7,3 @@ from fedslide.simulations.baselines.finetune import Finetune
 class Joint(Finetune):
     defaults = Settings(rounds=30, bags_per_step=32)
     when_pooled = {}
-    sees_everything = True

@@ -5,4 +5,3 @@ from fedslide.common.methods.fedslide import FedSlide
 
 class Local(FedSlide):
     defaults = FedSlide.defaults.replace(min_steps=4)
-    stays_alone = True

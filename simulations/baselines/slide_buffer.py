@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fedslide.common.bags import Bag
-from fedslide.common.inference import run_network
-from fedslide.common.methods.protocol import Examples, Lesson, Method, Step
-from fedslide.common.tensor_records import TensorRecord
+from fedslide.common.methods.protocol import Buffer, Examples, Lesson, Step
+from fedslide.common.networks.inference import run_network
+from fedslide.common.storage.tensor_records import TensorRecord
 
 
 class KeptSlide(TensorRecord):
@@ -25,7 +25,7 @@ class SlideBuffer(TensorRecord):
     slides: tuple[KeptSlide, ...]
 
 
-class SlideRehearsal(Method):
+class WholeSlides(Buffer):
     """Classes take turns to fill the buffer, because a plain reservoir of thirty slides would miss the small ones."""
 
     def keep(self, lesson: Lesson) -> SlideBuffer:
@@ -48,6 +48,13 @@ class SlideRehearsal(Method):
             )
 
         return SlideBuffer(slides=tuple(slide(index) for *_, index in sorted(queue)[: lesson.settings.buffer_slides]))
+
+
+class WholeSlidesAtOnce(WholeSlides):
+    """A stage's own slides are in the buffer before its rounds."""
+
+    def keep_early(self, lesson: Lesson) -> SlideBuffer:
+        return self.keep(lesson)
 
 
 def recall(step: Step, count: int) -> tuple[Examples, Sequence[KeptSlide]]:

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 
 from fedslide.client.cohorts.cache import Cache
-from fedslide.common.exchange.batches import Policy
-from fedslide.common.heads.familiarity import distances
+from fedslide.common.heads.network import NearestMeanHead
 from fedslide.common.methods.protocol import Method
-from fedslide.common.metrics import auc
-from fedslide.server.state import Federation
+from fedslide.common.methods.supplies import STAND_INS
+from fedslide.common.questions.scores import auc
+from fedslide.common.release.familiarity import distances
+from fedslide.common.sums.batches import Policy
+from fedslide.server.history.records import Federation
 from fedslide.simulations.benchmarks.harness import parser_for
 from fedslide.simulations.federations.local import LocalFederation
 from fedslide.simulations.studies.scenario import Scenario
@@ -25,8 +27,8 @@ from fedslide.simulations.studies.study import Reading, open_study
 
 class ShapesAlone(Method):
     network = "pooling"
-    trains_network = False
-    uses_statistics = True
+    heads = (NearestMeanHead,)
+    supplies = (STAND_INS,)
 
 
 def main() -> None:

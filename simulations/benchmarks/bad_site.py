@@ -13,10 +13,10 @@ import torch
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide, grouped
-from fedslide.client.site import Site
-from fedslide.common.exchange.batches import Policy
+from fedslide.client.exchange.site import Site
 from fedslide.common.methods.table import METHODS
-from fedslide.server.state import Federation, Hold
+from fedslide.common.sums.batches import Policy
+from fedslide.server.history.records import Federation, Hold
 from fedslide.simulations.benchmarks.harness import accuracies, parser_for
 from fedslide.simulations.federations.bad_sites import BAD_SITES
 from fedslide.simulations.federations.local import LocalFederation

@@ -24,10 +24,10 @@ from fedslide.client.extraction.bag_folder import BagFolder, Source
 from fedslide.client.extraction.pipeline import Pipeline
 from fedslide.client.slides.layout import lay_out
 from fedslide.client.slides.scan import Scan
-from fedslide.common.devices import choose_device, usable_cores
 from fedslide.common.encoders.loading import load_image_model
 from fedslide.common.encoders.recipe import Recipe
-from fedslide.common.tilings import TILINGS
+from fedslide.common.encoders.tilings import TILINGS
+from fedslide.common.runtime.devices import choose_device, usable_cores
 from fedslide.simulations.benchmarks.harness import parser_for
 from fedslide.simulations.synthetic.slides import Look, Stain, draw_texture, tissue_painter, write_slide
 

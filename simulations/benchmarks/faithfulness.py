@@ -20,10 +20,9 @@ from torch import Tensor
 from fedslide.client.cohorts.bag_files import read_bag
 from fedslide.client.cohorts.cohort import Cohort
 from fedslide.common.bags import Bag
-from fedslide.common.heads.relevance import relevance
-from fedslide.common.inference import Scorer
-from fedslide.common.metrics import auc, mean_of
 from fedslide.common.model import Model
+from fedslide.common.questions.scores import auc, mean_of
+from fedslide.common.release.scorer import Scorer
 from fedslide.common.tasks.task import built_in_tasks
 from fedslide.simulations.benchmarks.hard_tasks import FIRST, SECOND, SHAPES
 from fedslide.simulations.simulate import simulate
@@ -33,9 +32,8 @@ from fedslide.simulations.synthetic.cohorts import generate_cohort
 def explained(scorer: Scorer, paths: Sequence[Path]) -> Iterator[tuple[Bag, int, Tensor]]:
     for path in paths:
         bag = read_bag(path)[0]
-        (row,) = scorer.model.fusion.log_probabilities(scores := scorer([bag]))
-        sketch = None if scores.sketches is None else scores.sketches[0]
-        yield bag, int(row.argmax()), relevance(scorer, bag, sketch, row, int(row.argmax()))
+        (row,) = scorer.log_probabilities(descriptors := scorer.describe([bag]))
+        yield bag, int(row.argmax()), scorer.relevance(bag, [own[0] for own in descriptors], row, int(row.argmax()))
 
 
 def planted_foci(folder: Path) -> float | None:
@@ -58,7 +56,7 @@ def removal(model: Path, cohort: Cohort, fold: int) -> np.ndarray:
         if len(bag) > 1:
             orders = scores.argsort(descending=True), torch.randperm(len(bag), generator=generator)
             bags = [bag, *(bag.select(order[math.ceil(len(bag) / 10) :]) for order in orders)]
-            found.append(scorer.model.fusion.log_probabilities(scorer(bags))[:, answer].exp().tolist())
+            found.append(scorer.log_probabilities(scorer.describe(bags))[:, answer].exp().tolist())
     return np.array(found)
 
 

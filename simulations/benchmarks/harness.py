@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from fedslide.client.cohorts.cache import Cache
-from fedslide.client.cohorts.library import Library
+from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.inference import Scorer
-from fedslide.common.metrics import accuracy, balanced_accuracy
 from fedslide.common.model import Model
+from fedslide.common.questions.scores import accuracy, balanced_accuracy
+from fedslide.common.release.scorer import Scorer
 
 CPU = torch.device("cpu")
 
@@ -22,7 +22,7 @@ def parser_for(docstring: str | None) -> argparse.ArgumentParser:
 
 def accuracies(model: Model, slides: Sequence[Slide], cache: Cache) -> tuple[float, float]:
     """ACC and bACC."""
-    answers = model.fusion.log_probabilities(Library(cache).scores(Scorer(model, CPU), slides)).argmax(1)
+    answers = BagLoader(cache).answers(Scorer(model, CPU), slides).log_probabilities().argmax(1)
     predicted = np.array([str(model.classes[answer]) for answer in answers.tolist()])
     truth = np.array([str(slide.class_name) for slide in slides])
     return accuracy(predicted, truth), balanced_accuracy(predicted, truth)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import fedslide
 from fedslide.client.cohorts.cohort import Cohort
 from fedslide.client.daemon.folder import SiteFolder
-from fedslide.common.files import make_folder, write_file, write_table
+from fedslide.common.storage.files import make_folder, write_file, write_table
 from fedslide.common.tasks.task import Subtype, Task
 from fedslide.simulations.benchmarks.extraction import make_slide
 from fedslide.simulations.benchmarks.harness import parser_for
@@ -99,7 +99,7 @@ def time_case(name: str, case: Case, root: Path) -> None:
         site = SiteFolder(net.join("site"))
         show("site add", command("site", "add", site.path, task.name, "--data", data, "--features-from", "synthetic"))
         net.start("coordinator", "site")
-        show("daemons, to a release", seconds(lambda: wait_for(lambda: site.ledger.progress().release, 3600)))
+        show("daemons, to a release", seconds(lambda: wait_for(lambda: site.registry.progress().release, 3600)))
         show("coordinator status", command("coordinator", "status", net.folder))
         show("site status", command("site", "status", site.path))
         show("site doctor", command("site", "doctor", site.path))

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedslide.client.adaptation.heads import adapted
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.exchange.batches import Policy
+from fedslide.client.home.adaptation import adapted
 from fedslide.common.methods.table import METHODS
 from fedslide.common.model import Model
-from fedslide.server.state import Federation
+from fedslide.common.sums.batches import Policy
+from fedslide.server.history.records import Federation
 from fedslide.simulations.benchmarks.harness import CPU, accuracies, parser_for
 from fedslide.simulations.centres.measures import draw_shots
 from fedslide.simulations.studies.folds import split

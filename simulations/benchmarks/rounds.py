@@ -24,16 +24,16 @@ import tomli_w
 import torch
 
 from fedslide.client.cohorts.cache import Cache
-from fedslide.client.site import Site
+from fedslide.client.exchange.site import Site
 from fedslide.common.daemon.state_folder import open_store
 from fedslide.common.daemon.supervisor import free_port
-from fedslide.common.devices import usable_cores
 from fedslide.common.exchange.flower_private import Control
-from fedslide.common.exchange.messages import Round
 from fedslide.common.methods.table import METHODS
+from fedslide.common.runtime.devices import usable_cores
+from fedslide.common.sums.weight_change import WeightChange
 from fedslide.common.tasks.task import built_in_tasks
-from fedslide.server.stages.rounds import Checkpoint
-from fedslide.server.state import Activity
+from fedslide.server.history.records import Activity
+from fedslide.server.history.tensors import Checkpoint
 from fedslide.simulations.federations.loopback import Loopback, wait_for
 from fedslide.simulations.synthetic.cohorts import Shape, generate_cohort
 
@@ -64,7 +64,9 @@ def our_rounds(root: Path, width: int, patches: int) -> tuple[float, float, int]
 def training_seconds(folder: Path, weights: torch.Tensor) -> float:
     site = Site(open_store(folder, "site"), METHODS, Cache(), torch.device("cpu"), "", folder)
     torch.set_num_threads(max(1, usable_cores() // 2))
-    return min(timeit.repeat(lambda: site.train(Round(stage=1, round=1, weights=weights)), number=1, repeat=3))
+    return min(
+        timeit.repeat(lambda: site.trainer.train(WeightChange(stage=1, round=1, weights=weights)), number=1, repeat=3)
+    )
 
 
 def stock_rounds(root: Path, weights: int) -> float:

@@ -17,7 +17,7 @@ from fedslide.client.cohorts.labels import infer_tasks
 from fedslide.client.cohorts.slide import grouped
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.daemon.intake import add_cohort
-from fedslide.common.files import make_folder, write_file, write_table
+from fedslide.common.storage.files import make_folder, write_file, write_table
 from fedslide.server.daemon.folder import add_task
 from fedslide.simulations.benchmarks.harness import parser_for
 from fedslide.simulations.federations.loopback import Loopback, children_of, wait_for
@@ -57,7 +57,7 @@ def site_alone(data: Path, root: Path) -> tuple[int, float | None]:
             add_task(net.folder, str(file))
             add_cohort(site, task.name, own, "any")
         net.start("coordinator", "site")
-        wait_for(lambda: site.ledger.progress().release, 3600)
+        wait_for(lambda: site.registry.progress().release, 3600)
         return len(slides), peak_megabytes(children_of(net.daemons["site"])["worker"])
 
 

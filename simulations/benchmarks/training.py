@@ -14,20 +14,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from fedslide.client.batches.records import Profile
 from fedslide.client.cohorts.cache import Cache
-from fedslide.client.cohorts.library import Library
+from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.cohorts.slide import Slide
-from fedslide.client.state import Profile
-from fedslide.client.training.buffer import Shelf, restock
 from fedslide.client.training.local import train_round
-from fedslide.client.training.material import Material
+from fedslide.client.training.training_set import TrainingSet
 from fedslide.common.bags import Bag, Stack, scale_rows
-from fedslide.common.devices import choose_device
-from fedslide.common.exchange.messages import Brief
-from fedslide.common.losses import gradient_distillation_loss, prototype_loss, self_similarity_loss
+from fedslide.common.exchange.messages import TrainingPlan
 from fedslide.common.methods.adafgrad import ADaFGrad
+from fedslide.common.methods.class_buffer import ClassBuffer
 from fedslide.common.networks.classifier import Architecture, Pass
 from fedslide.common.networks.learner import Learner
+from fedslide.common.networks.losses import gradient_distillation_loss, prototype_loss, self_similarity_loss
+from fedslide.common.runtime.devices import choose_device
 from fedslide.common.tasks.task import ClassName
 from fedslide.simulations.benchmarks.harness import parser_for
 
@@ -75,10 +75,10 @@ def ours(
     slides = [Slide(slide_id=str(n), patient=str(n), task="new", label="b", path=str(n)) for n in range(SLIDES)]
     generator = torch.Generator().manual_seed(0)
     offered = (
-        Shelf.of_slide(slide.replace(task="old", label="a"), bag, torch.randn(WIDTH), PATCHES, generator)
+        ClassBuffer.of_slide(CLASSES[0], slide.patient, bag, torch.randn(WIDTH), PATCHES, generator)
         for slide, bag in zip(slides, bags, strict=True)
     )
-    brief = Brief(
+    plan = TrainingPlan(
         stage=2,
         method="adafgrad",
         settings=SETTINGS.replace(local_epochs=epochs, patch_gradient_share=traced),
@@ -86,20 +86,18 @@ def ours(
         architecture=ARCHITECTURE,
         classes=CLASSES,
         patients=(SLIDES, SLIDES),
-        batches=(),
         sites=1,
         prototypes=prototypes,
-        population=None,
     )
-    cache, shelves = Cache(), restock([], offered, SETTINGS.buffer_regions)
+    cache, buffers = Cache(), ADaFGrad.buffer.restock([], offered, SETTINGS.buffer_regions)
     for slide, bag in zip(slides, bags, strict=True):
         cache.fetch(f"./{slide.path}", partial(bag.to, bag.regions.device))
     site = Profile(name="site", min_patients=1)  # So that there is exactly one replay for each slide.
-    material = Material(site, brief, slides, shelves, Library(cache), lambda _: None, device)
-    weights = material.learner.to_vector().cpu().normal_(std=0.02)
+    data = TrainingSet(site, plan, slides, buffers, BagLoader(cache), lambda _: None, device)
+    weights = data.learner.to_vector().cpu().normal_(std=0.02)
 
     def run() -> int:
-        train_round(material, ADaFGrad(), weights, 1, 0)
+        train_round(data, ADaFGrad(), weights, 1, 0)
         return epochs * SLIDES
 
     return run

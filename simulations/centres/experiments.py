@@ -12,18 +12,18 @@ from numpy.typing import NDArray
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.devices import all_devices
-from fedslide.common.errors import InputError
-from fedslide.common.exchange.batches import Policy
-from fedslide.common.files import check_writable, make_folder, write_file, write_table
-from fedslide.common.inference import embed
 from fedslide.common.methods.table import METHODS
-from fedslide.common.metrics import mean_of
 from fedslide.common.model import Model
+from fedslide.common.networks.inference import embed
 from fedslide.common.output.pages import render_page
 from fedslide.common.output.progress import progress
+from fedslide.common.questions.scores import mean_of
+from fedslide.common.runtime.devices import all_devices
+from fedslide.common.runtime.errors import InputError
 from fedslide.common.settings import Settings
-from fedslide.server.state import Federation
+from fedslide.common.storage.files import check_writable, make_folder, write_file, write_table
+from fedslide.common.sums.batches import Policy
+from fedslide.server.history.records import Federation
 from fedslide.simulations.centres.figures import embedding_figure, few_shot_figure
 from fedslide.simulations.centres.findings import ALL, FewShotPoint, Findings, TransferRow
 from fedslide.simulations.centres.measures import bacc_at, centre_detection, draw_shots

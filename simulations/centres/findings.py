@@ -1,6 +1,6 @@
 """What the study of centres found: the contents of centres.json."""
 
-from fedslide.common.records import Record
+from fedslide.common.storage.records import Record
 
 ALL = "all centres"
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedslide.client.cohorts.slide import Slide, grouped
-from fedslide.common.metrics import balanced_accuracy
-from fedslide.common.seeds import derive_seed
+from fedslide.common.questions.scores import balanced_accuracy
+from fedslide.common.runtime.seeds import derive_seed
 from fedslide.simulations.results import Prediction
 
 

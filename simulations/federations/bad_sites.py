@@ -6,30 +6,32 @@ from typing import Any
 
 import torch
 
+from fedslide.client.exchange.site import Site
 from fedslide.client.privacy.gate import Outgoing
-from fedslide.client.site import Site
 from fedslide.common.exchange import messages
-from fedslide.common.statistics import BatchStatistics
+from fedslide.common.sums.batches import Offer
+from fedslide.common.sums.statistics import BatchStatistics
 
 EXAGGERATION = 100
 
 
-def spoiling(**spoilers: Callable[[Any], messages.Reply]) -> type[Site]:
-    """A site that changes the replies of the named handlers."""
+def spoiling(offer: Callable[[Offer], Offer] = lambda offer: offer, **spoilers: Callable[[Any], Any]) -> type[Site]:
+    """A site that changes its offers, and each subtotal of the named sums."""
 
-    def handler(name: str) -> Callable[[Site, messages.Request], Outgoing]:
-        def answer(site: Site, request: messages.Request) -> Outgoing:
-            honest: Outgoing = getattr(Site, name)(site, request)
-            return replace(honest, reply=spoilers[name](honest.reply))
+    class BadSite(Site):
+        def announce(self, poll: messages.Poll) -> Outgoing:
+            honest: Any = super().announce(poll)
+            reply = honest.reply.replace(offers=tuple(map(offer, honest.reply.offers)))
+            return Outgoing(reply, honest.cells)
 
-        return answer
+        def collect(self, request: messages.Collect) -> Outgoing:
+            honest = super().collect(request)
+            assert isinstance(honest.reply, messages.Subtotals)
+            pairs = zip(request.sums, honest.reply.of_sums, strict=True)
+            spoiled = (tuple(map(spoilers[each.kind], own)) if each.kind in spoilers else own for each, own in pairs)
+            return replace(honest, reply=honest.reply.replace(of_sums=tuple(spoiled)))
 
-    return type("BadSite", (Site,), {name: handler(name) for name in spoilers})
-
-
-def _exaggerated_offers(reply: messages.Announcement) -> messages.Announcement:
-    offers = (o.replace(patients={label: EXAGGERATION * n for label, n in o.patients.items()}) for o in reply.offers)
-    return reply.replace(offers=tuple(offers))
+    return BadSite
 
 
 def _exaggerated(batch: BatchStatistics) -> BatchStatistics:
@@ -39,11 +41,11 @@ def _exaggerated(batch: BatchStatistics) -> BatchStatistics:
 
 
 BAD_SITES = {
-    "NaN": spoiling(train=lambda reply: reply.replace(change=reply.change * torch.nan)),
-    "wrong shapes": spoiling(train=lambda reply: reply.replace(change=reply.change[:-1])),
-    "hundredfold updates": spoiling(train=lambda reply: reply.replace(change=EXAGGERATION * reply.change)),
+    "NaN": spoiling(change=lambda change: change.replace(total=change.total * torch.nan)),
+    "wrong shapes": spoiling(change=lambda change: change.replace(total=change.total[:-1])),
+    "hundredfold updates": spoiling(change=lambda change: change.replace(total=EXAGGERATION * change.total)),
     "false counts": spoiling(
-        announce=_exaggerated_offers,
-        describe=lambda reply: reply.replace(statistics=tuple(map(_exaggerated, reply.statistics))),
+        lambda offer: offer.replace(patients={label: EXAGGERATION * n for label, n in offer.patients.items()}),
+        statistics=_exaggerated,
     ),
 }

@@ -1,26 +1,27 @@
 """A coordinator and its sites in one process, running the real apps."""
 
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 
 import torch
 from flwr.clientapp import ClientApp
 
-from fedslide.client.app import build_client_app
+from fedslide.client.batches.records import Profile
+from fedslide.client.batches.registry import BatchRegistry
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide, grouped
-from fedslide.client.ledger import Ledger
-from fedslide.client.site import Site
-from fedslide.client.state import Profile
-from fedslide.common.exchange.batches import Policy
+from fedslide.client.exchange.app import build_client_app
+from fedslide.client.exchange.site import Site
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.exchange.flower_private import from_wire
-from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.methods.protocol import Method
-from fedslide.common.model import Model
-from fedslide.common.store import Store
+from fedslide.common.model import Model, Network
+from fedslide.common.storage.store import Store
+from fedslide.common.sums.batches import Policy
 from fedslide.common.tasks.task import Task
-from fedslide.server.app import UNTIL_IDLE, build_server_app
-from fedslide.server.link import Connection
-from fedslide.server.state import Federation, Timing
+from fedslide.server.exchange.messenger import Connection
+from fedslide.server.history.records import Federation, Timing
+from fedslide.server.scheduling.app import UNTIL_IDLE, build_server_app
 from fedslide.simulations.federations.grid import COORDINATOR_NODE, LocalGrid, context_of
 
 AT_ONCE = Timing(gather_seconds=0, patience_seconds=1e-9, quorum=0)
@@ -38,12 +39,12 @@ class LocalFederation:
     ) -> None:
         self._methods = {federation.method: method}
         self.store = Store()
-        # A baseline is there to show its forgetting, which the gate would hide.
-        self.store.put(federation.replace(gated=method.has_closed_form))
+        # A network alone is there to show its forgetting, which the gate would hide.
+        self.store.put(federation.replace(gated=not all(issubclass(head, Network) for head in method.heads)))
         self.store.put(AT_ONCE)
         for task in tasks:
             self.store.put(task, task.name)
-        self.ledgers: dict[str, Ledger] = {}
+        self.registries: dict[str, BatchRegistry] = {}
         self.secrets: dict[str, str] = {}
         """Sites' secrets. Those left out follow from the seed, so that a simulation repeats."""
         self.impostors: dict[str, type[Site]] = {}
@@ -57,20 +58,19 @@ class LocalFederation:
     def add(self, slides: Sequence[Slide], spec: FeatureSpec) -> None:
         """Give each slide to its site, which joins if it has not yet."""
         for name, of_site in grouped(slides, "site").items():
-            if name not in self.ledgers:
-                self._join(name)
+            if name not in self.registries:
+                (store := Store()).put(self._profile.replace(name=name))
+                self.join(store)
             for task, of_task in grouped(of_site, "task").items():
-                self.ledgers[name].add(task, of_task, spec)
+                self.registries[name].add(task, of_task, spec)
 
-    def _join(self, name: str) -> None:
-        store = Store()
-        store.put(self._profile.replace(name=name))
-        site = self.impostors.get(name, Site)(
-            store, self._methods, self.cache, self._device, self.secrets.get(name, f"{self._profile.seed} {name}")
-        )
+    def join(self, store: Store, folder: Path = Path()) -> None:
+        name = store.require(Profile).name
+        secret = self.secrets.get(name, f"{self._profile.seed} {name}")
+        site = self.impostors.get(name, Site)(store, self._methods, self.cache, self._device, secret, folder)
         node_id = COORDINATOR_NODE + len(self._apps) + 1
         self._apps[node_id] = build_client_app(site)
-        self.ledgers[name] = site.ledger
+        self.registries[name] = site.registry
         self._roster[name] = Connection(node_id, "the start")
 
     def overhear(self, listener: Callable[[str, bytes, bytes], None]) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.files import make_folder, write_file
 from fedslide.common.output.pages import render_page
+from fedslide.common.storage.files import make_folder, write_file
 from fedslide.simulations.report.tables import Runs, Tables
 from fedslide.simulations.results import Results
 

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.metrics import ABSTENTION_HEADINGS, calibration_error, mean_of
 from fedslide.common.output.tables import Cell, Estimate, Table
+from fedslide.common.questions.scores import ABSTENTION_HEADINGS, calibration_error, mean_of
 from fedslide.simulations.results import FoldResult, MethodResult, Results
 from fedslide.simulations.studies.variants import POOLED, SMALL_BUFFER
 from fedslide.simulations.trials.trial import Trial, TrialOutcome
@@ -31,7 +31,6 @@ HEADINGS = {
     "fgt_class_il": "FGT, no mask",
 }
 MAIN = ("acc", "bacc", "masked_acc", "auc", "macc", "bwt", "fwt", "fgt")
-HEADS = {"hit": "HIT head", "closed_form": "closed-form head"}
 
 
 def paired_difference(ours: Sequence[float], theirs: Sequence[float], test_to_training: float) -> Estimate:
@@ -52,7 +51,7 @@ def parent_of(name: str, results: Results) -> str | None:
 
 
 def score_rows(name: str, method: MethodResult, metrics: Iterable[str], spreads: bool = True) -> list[list[Cell]]:
-    """The method's row and, where it fuses two heads, one for each head alone."""
+    """The method's row and, where it fuses several heads, one for each head alone."""
 
     def row(label: str, means: Mapping[str, float | None], spread: Mapping[str, float | None]) -> list[Cell]:
         return [label, *(Estimate(means[m], spread.get(m), digits=3 if "auc" in m else 1) for m in metrics)]
@@ -62,7 +61,7 @@ def score_rows(name: str, method: MethodResult, metrics: Iterable[str], spreads:
     return [
         own,
         *(
-            row(f"  {HEADS[head]} of {name}" if spreads else f"  {HEADS[head]}", means, {})
+            row(f"  {head.replace('_', '-').replace('hit', 'HIT')} head" + f" of {name}" * spreads, means, {})
             for head, means in heads.items()
         ),
     ]

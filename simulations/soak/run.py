@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from fedslide.client.cohorts.bag_files import read_bag
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.checking import check_bags
 from fedslide.client.cohorts.cohort import Cohort
@@ -15,14 +16,15 @@ from fedslide.client.daemon.intake import add_cohort
 from fedslide.client.privacy.audit import read_audit
 from fedslide.common.daemon.state_folder import open_store
 from fedslide.common.daemon.supervisor import free_port
-from fedslide.common.exchange.batches import Policy
-from fedslide.common.files import make_folder
 from fedslide.common.methods.table import METHODS
 from fedslide.common.model import Model
+from fedslide.common.release.scorer import Scorer
+from fedslide.common.storage.files import make_folder
+from fedslide.common.sums.batches import Policy
 from fedslide.common.tasks.task import Task
 from fedslide.server.daemon import folder as lead
 from fedslide.server.daemon.releases import export
-from fedslide.server.state import Activity, Federation, ReleaseNote, open_stage
+from fedslide.server.history.records import Activity, Federation, ReleaseNote, open_stage
 from fedslide.simulations.federations.local import LocalFederation
 from fedslide.simulations.federations.loopback import Loopback, wait_for
 from fedslide.simulations.soak.faults import COORDINATOR, Fault, inflict, restart_as_systemd_would
@@ -70,7 +72,7 @@ def soak(
                 is_last = done + 1 == len(tasks)
                 if is_last and released and left:
                     inflict(left.pop(0), net, relay)
-                return all(f.ledger.progress().release > done for f in folders) and not (is_last and left)
+                return all(f.registry.progress().release > done for f in folders) and not (is_last and left)
 
             wait_for(is_delivered, 3600)
     return _faults_in(net.folder, folders, _undisturbed(cohort, tasks, store.require(Federation)))
@@ -103,9 +105,9 @@ def _faults_in(coordinator: Path, sites: Sequence[SiteFolder], expected: Model) 
         export(coordinator, path := coordinator.with_name(f"release{number}.safetensors"), number)
         models.append(Model.load(path))
     last = models[-1]
-    assert last.network and expected.network and last.closed_form and expected.closed_form
-    pairs = [(last.closed_form.weight, expected.closed_form.weight)]
-    pairs += [(weights, expected.network.weights[name]) for name, weights in last.network.weights.items()]
+    bags = [read_bag(path).bag for path in sorted(sites[0].path.glob("bags/*"))]
+    scorers = (Scorer(model, torch.device("cpu")) for model in (last, expected))
+    pairs = zip(*(scorer.scores(scorer.describe(bags)) for scorer in scorers), strict=True)
     checks = {
         "a batch was lost or counted twice": (last.batches, last.patients) == (expected.batches, expected.patients),
         "a site missed a deadline": len(models) == expected.release,

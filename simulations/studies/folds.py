@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from fedslide.client.cohorts.slide import Slide, grouped
-from fedslide.common.seeds import derive_seed
+from fedslide.common.runtime.seeds import derive_seed
 from fedslide.common.tasks.task import ClassName
 
 FOLDS = 5

@@ -11,10 +11,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from fedslide.client.cohorts.labels import infer_tasks, resolve_labels
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.errors import InputError, refuse, suggest
-from fedslide.common.exchange.batches import Policy
 from fedslide.common.output.progress import say
-from fedslide.common.records import Record
+from fedslide.common.runtime.errors import InputError, refuse, suggest
+from fedslide.common.storage.records import Record
+from fedslide.common.sums.batches import Policy
 from fedslide.common.tasks.task import Task, built_in_tasks, find_task, load_task, plain
 from fedslide.simulations.studies.timeline import Timeline
 

@@ -12,11 +12,11 @@ from fedslide.client.cohorts.listing import is_bag
 from fedslide.client.cohorts.slide import Slide
 from fedslide.client.extraction.bag_folder import Outcome
 from fedslide.client.extraction.extract import with_bags
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import DEFAULT_ENCODER, text_side
-from fedslide.common.errors import InputError, refuse, suggest
-from fedslide.common.feature_spec import FeatureSpec
 from fedslide.common.output.progress import say
+from fedslide.common.runtime.errors import InputError, refuse, suggest
 from fedslide.common.tasks.task import Task
 from fedslide.simulations.studies.folds import Ratios, draw, split, with_folds, with_sites
 from fedslide.simulations.studies.scenario import Scenario

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from fedslide.common.encoders.table import ENCODERS
-from fedslide.common.errors import InputError
+from fedslide.common.heads.network import NearestPrototypeHead
+from fedslide.common.methods.supplies import TEXT_PROTOTYPES
 from fedslide.common.output.progress import say
+from fedslide.common.runtime.errors import InputError
 from fedslide.server.stages.prototypes import class_phrasings, make_prototype
 from fedslide.simulations.studies.study import Study
 from fedslide.simulations.studies.variants import Variant
@@ -12,8 +14,8 @@ from fedslide.simulations.studies.variants import Variant
 
 def prepare_text(variants: Sequence[Variant], study: Study, declared_aligned: bool) -> dict[str, str]:
     """Fill the prototype cache, so that the encoder is loaded once. Gives why a group's members must be left out."""
-    with_text = {variant: method for variant in variants if (method := variant.method()).uses_text}
-    zero_shot = [variant for variant, method in with_text.items() if not method.trains_network]
+    with_text = {variant: method for variant in variants if TEXT_PROTOTYPES in (method := variant.method()).supplies}
+    zero_shot = [variant for variant, method in with_text.items() if NearestPrototypeHead in method.heads]
     reason = None if declared_aligned else _why_not_aligned(study)
     if len(with_text) > (len(zero_shot) if reason else 0):
         phrasings = class_phrasings([(task, label) for task in study.tasks for label in task.classes])

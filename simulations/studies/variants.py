@@ -1,31 +1,44 @@
 """What `--method` names: a method or a file, with switches after plus signs, or a group of those."""
 
-import runpy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fedslide.common.errors import InputError, look_up
+from fedslide.common.methods.buro import BuRo
 from fedslide.common.methods.fedslide import FedSlide
 from fedslide.common.methods.protocol import Method
+from fedslide.common.methods.supplies import TEXT_PROTOTYPES
+from fedslide.common.runtime.errors import InputError, look_up
+from fedslide.common.runtime.plugins import load_plugin
 from fedslide.common.settings import Settings
-from fedslide.simulations.baselines.slide_buffer import SlideRehearsal
+from fedslide.simulations.baselines.slide_buffer import WholeSlides
 from fedslide.simulations.baselines.table import ALL_METHODS
 
 POOLED, SMALL_BUFFER = "pooled", "small-buffer"
+# A file that still set one would run, and silently lack what it asks for.
+FORMER_FLAGS = (
+    "keeps_regions",
+    "uses_statistics",
+    "uses_text",
+    "has_closed_form",
+    "trains_network",
+    "keeps_first",
+    "starts_over",
+    "rehearses_everywhere",
+)
 
 
 class Switch(NamedTuple):
     fits: Callable[[Method], bool]
     settings: Mapping[str, object] = {}
-    flags: Mapping[str, object] = {}
+    parts: Mapping[str, object] = {}
+    """Of the method, to put in place of its own."""
 
 
 def _has_ovla(method: Method) -> bool:
-    return method.uses_text and method.keeps_regions
+    return TEXT_PROTOTYPES in method.supplies and isinstance(method.buffer, BuRo)
 
 
 def _is_ours(method: Method) -> bool:
@@ -35,7 +48,7 @@ def _is_ours(method: Method) -> bool:
 SWITCHES = {
     POOLED: Switch(lambda _: True),
     SMALL_BUFFER: Switch(
-        lambda method: method.keeps_regions or isinstance(method, SlideRehearsal),
+        lambda method: isinstance(method.buffer, BuRo | WholeSlides),
         {"buffer_regions": 1100, "buffer_slides": 10},
     ),
     "no-ovla": Switch(_has_ovla, {"prototype_weight": 0, "self_similarity_weight": 0}),
@@ -43,9 +56,9 @@ SWITCHES = {
     "no-stand-ins": Switch(_is_ours, {"stand_in_weight": 0}),
     "no-constraint": Switch(_is_ours, {"contrastive_weight": 0}),
     "no-references": Switch(_is_ours, {"stand_in_references": False}),
-    "no-replay": Switch(lambda method: method.keeps_regions, {"buffer_regions": 0}),
-    "no-hit": Switch(_is_ours, flags={"network": None, "trains_network": False, "uses_text": False}),
-    "no-closed-form": Switch(_is_ours, flags={"has_closed_form": False}),
+    "no-replay": Switch(lambda method: isinstance(method.buffer, BuRo), {"buffer_regions": 0}),
+    "no-hit": Switch(_is_ours, parts={"heads": FedSlide.heads[1:], "supplies": ()}),
+    "no-closed-form": Switch(_is_ours, parts={"heads": FedSlide.heads[:1]}),
 }
 REHEARSAL = ("gdumb", "er-ace", "agem", "derpp", "conslide", "adafgrad")
 PAPER = (
@@ -71,13 +84,23 @@ class Variant:
         return "+".join((self.base, *self.switches))
 
     @property
+    def sees_everything(self) -> bool:
+        """The upper bound: all sites' slides of all tasks arrive at one site at once."""
+        return self.base == "joint"
+
+    @property
+    def stays_alone(self) -> bool:
+        """Each site learns by itself, and answers for its own test slides."""
+        return self.base == "local"
+
+    @property
     def source(self) -> bytes:
         return self.file.read_bytes() if self.file else b""
 
     def method(self) -> Method:
-        method = copy(_method_in(self.file, self.source) if self.file else ALL_METHODS[self.base])
+        method = copy(_method_in(self.file) if self.file else ALL_METHODS[self.base])
         for switch in self.switches:
-            vars(method).update(SWITCHES[switch].flags if switch in SWITCHES else {})
+            vars(method).update(SWITCHES[switch].parts if switch in SWITCHES else {})
         return method
 
     def switched(self, settings: Settings) -> Settings:
@@ -121,11 +144,11 @@ def _read(entry: str, from_group: bool = False) -> Iterator[Variant]:
     yield Variant(plain.base, tuple(dict.fromkeys(switches)), file, from_group)
 
 
-@cache
-def _method_in(file: Path, source: bytes) -> Method:
-    """`source` only tells the cache when the file has changed."""
-    defined = runpy.run_path(str(file), run_name=file.stem).values()
+def _method_in(file: Path) -> Method:
+    defined = load_plugin(file).values()
     own = [v for v in defined if isinstance(v, type) and issubclass(v, Method) and v.__module__ == file.stem]
     if len(own) != 1:
         raise InputError(f"{file} defines {len(own)} subclasses of Method. It must define exactly one.")
+    if unknown := [name for name in FORMER_FLAGS if hasattr(own[0], name)]:
+        raise InputError(f"{file} sets {unknown[0]}, which nothing reads. CHANGELOG.md says what to write instead.")
     return own[0]()

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from fedslide.common.files import make_folder, write_table
-from fedslide.common.seeds import derive_seed
+from fedslide.common.runtime.seeds import derive_seed
+from fedslide.common.storage.files import make_folder, write_table
 from fedslide.common.tasks.task import ClassName, Task
 
 Signal = Literal["diffuse", "foci", "patches"]

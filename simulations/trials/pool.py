@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from joblib import Parallel, delayed
 
 from fedslide.client.cohorts.cache import Cache
-from fedslide.common.devices import usable_cores
 from fedslide.common.output.progress import progress
+from fedslide.common.runtime.devices import usable_cores
 from fedslide.simulations.trials.trial import Models, Trial, TrialOutcome, run_trial
 
 MAX_DEFAULT_JOBS = 8

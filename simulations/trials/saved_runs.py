@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 
 from fedslide import client, common, server, simulations
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.devices import usable_cores
-from fedslide.common.files import file_digest, make_folder, write_file
 from fedslide.common.output.progress import progress
-from fedslide.common.tensor_records import TensorRecord
+from fedslide.common.runtime.devices import usable_cores
+from fedslide.common.storage.files import file_digest, make_folder, write_file
+from fedslide.common.storage.tensor_records import TensorRecord
 from fedslide.simulations.trials.trial import EVERYONE, Models, Trial, TrialOutcome
 
 

@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 
 from fedslide.client.cohorts.cache import Cache
-from fedslide.client.cohorts.library import Library
+from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common import metrics
-from fedslide.common.heads.familiarity import distances
-from fedslide.common.heads.fusion import Fusion, HeadScores
-from fedslide.common.inference import Scorer, run_network
-from fedslide.common.metrics import NEVER, Floats
-from fedslide.common.model import Model
+from fedslide.common.model import Model, Network
 from fedslide.common.networks.classifier import Classifier
+from fedslide.common.networks.inference import run_network
+from fedslide.common.questions import scores as metrics
+from fedslide.common.questions.scores import NEVER, Floats
+from fedslide.common.questions.table import SUBTYPE
+from fedslide.common.release.scorer import Scorer
 from fedslide.common.tasks.task import ClassName, Task
 from fedslide.simulations.results import Metrics
+from fedslide.simulations.trials import lifelong
 
-FUSED, HIT_HEAD, CLOSED_FORM, NEAREST_MEAN = "fused", "hit", "closed_form", "nearest_mean"
+FUSED = "fused"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Snapshot:
 
     known: Floats
     with_initial_rows: Floats | None = None
-    """HIT's logits when the classes yet to come are given their seeded initial rows, for forward transfer."""
+    """The network's logits when the classes yet to come are given their seeded initial rows, for forward transfer."""
 
 
 def joined(parts: Sequence[tuple[Sequence[int], Mapping[str, Snapshot]]], slides: int) -> dict[str, Snapshot]:
@@ -47,7 +48,7 @@ class Examiner:
     def __init__(
         self, slides: Sequence[Slide], tasks: Sequence[Task], seed: int, cache: Cache, device: torch.device
     ) -> None:
-        self.slides, self._seed, self._library, self._device = slides, seed, Library(cache), device
+        self.slides, self._seed, self._loader, self._device = slides, seed, BagLoader(cache), device
         self.classes = [ClassName(task.name, label) for task in tasks for label in task.classes]
         tested = {slide.task for slide in slides}
         self.tasks = [task.name for task in tasks if task.name in tested]
@@ -57,30 +58,20 @@ class Examiner:
         self._of_task = [slide_tasks == task for task in self.tasks]
 
     def examine(self, model: Model) -> dict[str, Snapshot]:
-        unseen = [name for name in self.classes if name not in model.classes]
-        scorer = Scorer(model, self._device)
-        if scorer.network:
-            scorer.network.grow(unseen, self._seed)
-        scores = self._library.scores(scorer, self.slides)
-        hit = None if scores.hit is None else scores.hit[:, : len(model.classes)]
-        initial = None if scores.hit is None else self._spread(scores.hit, [*model.classes, *unseen])
-
-        def snapshot(fusion: Fusion, heads: HeadScores) -> Snapshot:
-            known = self._spread(fusion.log_probabilities(heads), model.classes)
-            return Snapshot(known, None if heads.hit is None else initial)
-
-        found = {FUSED: snapshot(model.fusion, HeadScores(hit, scores.closed_form))}
-        if hit is not None:
-            is_hit = model.network and model.network.architecture.kind == "hit"
-            found[HIT_HEAD if is_hit else NEAREST_MEAN] = snapshot(Fusion(), HeadScores(hit, None))
-        if scores.closed_form is not None:
-            found[CLOSED_FORM] = snapshot(Fusion(), HeadScores(None, scores.closed_form))
+        answers = self._loader.answers(Scorer(model, self._device), self.slides)
+        scores, initial = answers.scores(), None
+        if model.network:
+            unseen, grown = [name for name in self.classes if name not in model.classes], model.network.build()
+            grown.grow(unseen, self._seed)
+            initial = self._spread(grown.logits(answers.embeddings(unit=False)).detach(), [*model.classes, *unseen])
+        found = {FUSED: Snapshot(self._spread(model.fusion.log_probabilities(scores), model.classes), initial)}
+        for head, own in zip(model.heads, scores, strict=True):
+            known = self._spread(own.log_softmax(1), model.classes)
+            found[head.name] = Snapshot(known, initial if isinstance(head, Network) else None)
         return found
 
     def verdicts(self, model: Model, fused: Snapshot) -> metrics.Labels:
-        far: Sequence[float | None] = [None] * len(self.slides)
-        if model.shapes:
-            far = distances(model.shapes, self._library.bags(self.slides)).amin(1).tolist()
+        far = self._loader.answers(Scorer(model, self._device), self.slides).distances().tolist()
         return np.array(list(map(model.thresholds.verdict, np.exp(fused.known.max(1)), far)))
 
     def abstention(self, fused: Snapshot, verdicts: metrics.Labels) -> Metrics:
@@ -88,12 +79,12 @@ class Examiner:
         return metrics.abstention_measures(np.exp(fused.known.max(1)), right, verdicts)
 
     def embeddings(self, model: Model) -> Tensor:
-        return self._library.embed(Scorer(model, self._device), self.slides)
+        return self._loader.answers(Scorer(model, self._device), self.slides).embeddings()
 
     def untrained(self, network: Classifier) -> Floats:
         """The logits of the federation's network before any training."""
         network.grow(self.classes, self._seed)
-        return self._spread(run_network(network.to(self._device), self._library.bags(self.slides)).logits, self.classes)
+        return self._spread(run_network(network.to(self._device), self._loader.bags(self.slides)).logits, self.classes)
 
     def _spread(self, scores: Tensor, classes: Sequence[ClassName]) -> Floats:
         spread = np.full((len(self.slides), len(self.classes)), NEVER)
@@ -110,12 +101,9 @@ class Examiner:
         return np.array([metrics.accuracy(predicted[rows], self.truth[rows]) for rows in self._of_task])
 
     def _class_aucs(self, scores: Floats) -> list[list[float | None]]:
-        """For each task, each class against the task's others, on the probabilities within the task."""
-        within = torch.from_numpy(np.where(self._same_task, scores, 2 * NEVER)).log_softmax(1).numpy()
-        return [
-            [metrics.auc(within[rows, label], self.truth[rows] == label) for label in np.unique(self.truth[rows])]
-            for rows in self._of_task
-        ]
+        """For each task, those of its classes that have a rival among the slides."""
+        found = SUBTYPE(self.classes).class_aucs(scores, self.truth, np.ones((1, len(self.truth))))
+        return [[float(v[0]) for name, v in found.items() if name.task == task and v[0] >= 0] for task in self.tasks]
 
     def summarise(self, history: Sequence[Snapshot], arrivals: Mapping[str, int], untrained: Floats | None) -> Metrics:
         """Every metric of one head. `arrivals` gives the first stage of each task; one that never came counts last."""
@@ -128,19 +116,19 @@ class Examiner:
             "bacc": metrics.balanced_accuracy(self._predicted(final, False), self.truth),
             "masked_acc": metrics.accuracy(self._predicted(final, True), self.truth),
             "auc": metrics.mean_of([value for task in aucs[-1] for value in task]),
-            "mean_auc": metrics.running_mean(task_aucs, arrival),
+            "mean_auc": lifelong.running_mean(task_aucs, arrival),
         }
         # The paper's transfer metrics are on masked accuracy.
         for masked, running, suffix in ((True, "mean_masked_acc", ""), (False, "macc", "_class_il")):
             table = np.array([self.task_accuracies(snapshot.known, masked) for snapshot in history])
-            found[running] = metrics.running_mean(table, arrival)
-            found[f"bwt{suffix}"] = metrics.backward_transfer(table, arrival)
-            found[f"fgt{suffix}"] = metrics.forgetting(table, arrival)
+            found[running] = lifelong.running_mean(table, arrival)
+            found[f"bwt{suffix}"] = lifelong.backward_transfer(table, arrival)
+            found[f"fgt{suffix}"] = lifelong.forgetting(table, arrival)
             found[f"fwt{suffix}"] = None
             ahead = [s.with_initial_rows for s in history if s.with_initial_rows is not None]
             if untrained is not None and len(ahead) == len(history):
                 table = np.array([self.task_accuracies(scores, masked) for scores in ahead])
-                found[f"fwt{suffix}"] = metrics.forward_transfer(
+                found[f"fwt{suffix}"] = lifelong.forward_transfer(
                     table, arrival, self.task_accuracies(untrained, masked)
                 )
         return found

@@ -10,21 +10,22 @@ from torch import Tensor
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide
-from fedslide.common.errors import InputError
-from fedslide.common.exchange.batches import Policy
-from fedslide.common.feature_spec import FeatureSpec
-from fedslide.common.metrics import NEVER
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.model import Model
 from fedslide.common.networks.learner import Learner
+from fedslide.common.networks.table import class_of
+from fedslide.common.questions.scores import NEVER
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.tensor_records import TensorRecord
+from fedslide.common.sums.batches import Policy
 from fedslide.common.tasks.task import Task
-from fedslide.common.tensor_records import TensorRecord
-from fedslide.server.state import Federation, Hold
+from fedslide.server.history.records import Federation, Hold
 from fedslide.simulations.federations.local import LocalFederation
 from fedslide.simulations.results import FoldResult, Prediction, WithheldClass
 from fedslide.simulations.studies.timeline import Moment
 from fedslide.simulations.studies.variants import Variant
 from fedslide.simulations.trials.peak_memory import peak_gpu_megabytes, peak_megabytes, reset_peak
-from fedslide.simulations.trials.scoring import FUSED, HIT_HEAD, Examiner, Snapshot, joined
+from fedslide.simulations.trials.scoring import FUSED, Examiner, Snapshot, joined
 
 EVERYONE = ""
 NOTHING_LEAVES = Policy(min_patients=1, patients_per_direction=2)
@@ -96,7 +97,7 @@ def run_trial(
     shared, untrained, embeddings = models.get(EVERYONE), None, None
     if shared and shared.network:
         embeddings = examiner.embeddings(shared).half()
-        if HIT_HEAD in history[0] and len(history) > 1:
+        if not class_of(shared.network.architecture.kind).needs_only_the_mean and len(history) > 1:
             untrained = examiner.untrained(Learner.seeded(shared.network.architecture, 0, seed).network)
     heads = {head: examiner.summarise([stage[head] for stage in history], arrivals, untrained) for head in history[0]}
     verdicts = np.full(len(trial.test), "unfamiliar")  # It stays so for a site that has no model.
@@ -119,8 +120,8 @@ def run_trial(
         withheld=tuple(
             WithheldClass(site=site, **entry._asdict())
             for federation in federations
-            for site, ledger in sorted(federation.ledgers.items())
-            for entry in ledger.withheld()
+            for site, registry in sorted(federation.registries.items())
+            for entry in registry.withheld()
         ),
         held={hold.name: hold.reason for federation in federations for hold in federation.store.all(Hold)},
         seconds=time.perf_counter() - started,
@@ -143,8 +144,8 @@ def _parties(trial: Trial, device: torch.device, cache: Cache) -> dict[str, Part
     method = trial.variant.method()
     rows: dict[str, list[int]] = {}
     for row, slide in enumerate(trial.test):
-        rows.setdefault(str(slide.site) if method.stays_alone else EVERYONE, []).append(row)
-    policy = NOTHING_LEAVES if method.stays_alone else trial.policy
+        rows.setdefault(str(slide.site) if trial.variant.stays_alone else EVERYONE, []).append(row)
+    policy = NOTHING_LEAVES if trial.variant.stays_alone else trial.policy
     return {
         name: Party(
             LocalFederation(trial.federation, method, trial.tasks, policy, device, cache),

@@ -15,8 +15,8 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from fedslide.client.cohorts.cache import Cache
-from fedslide.common.exchange.batches import Policy
-from fedslide.common.metrics import auc
+from fedslide.common.questions.scores import auc
+from fedslide.common.sums.batches import Policy
 from fedslide.simulations.benchmarks.harness import accuracies, parser_for
 from fedslide.simulations.benchmarks.membership.clues import all_clues
 from fedslide.simulations.benchmarks.membership.evidence import Lineup, gather

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from fedslide.common.bags import Bag
-from fedslide.common.heads.closed_form import Precision
-from fedslide.common.inference import embed, run_network
+from fedslide.common.heads.closed_form import SketchMatrix
+from fedslide.common.heads.moments import sum_moments
 from fedslide.common.model import Model
+from fedslide.common.networks.inference import embed, run_network
 from fedslide.common.networks.learner import Learner
-from fedslide.common.statistics import BatchStatistics, Scatter, sketch
-from fedslide.server.aggregation.moments import sum_moments
-from fedslide.server.stages.syllabus import References, SketchMatrix
-from fedslide.server.state import Federation
+from fedslide.common.sums.scatter import Precision, Scatter
+from fedslide.common.sums.sketch import sketch
+from fedslide.common.sums.statistics import BatchStatistics
+from fedslide.server.history.records import Federation
+from fedslide.server.history.tensors import References
 from fedslide.simulations.benchmarks.membership.evidence import Evidence, Lineup
 
 SHRINKAGES = (0.02, 0.2)
@@ -112,9 +114,9 @@ class Outsider:
         Both are taken as they are, and against other sites' changes in the same rounds.
         """
         stage, site, bags = self.evidence.stage_of(lineup.batch), lineup.batch.site, self._bags(lineup)
-        brief = self.evidence.briefs[stage]
-        learner = Learner(brief.architecture, len(brief.classes), brief.text_width)
-        label = brief.classes.index(lineup.slides[0].class_name)
+        plan = self.evidence.plans[stage]
+        learner = Learner(plan.architecture, len(plan.classes), plan.text_width)
+        label = plan.classes.index(lineup.slides[0].class_name)
         _, patients, sent, _ = list(self.descriptors(lineup))[1]
         whitened = torch.nn.functional.normalize(self.precisions["slide"][1](patients - sent)).float()
 

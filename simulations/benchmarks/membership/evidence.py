@@ -7,19 +7,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from fedslide.client.batches.records import Batch
 from fedslide.client.cohorts.cache import Cache
+from fedslide.client.cohorts.patients import patient_weights
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
-from fedslide.client.state import Batch
-from fedslide.client.summaries import patient_weights
 from fedslide.common.bags import Bag
 from fedslide.common.exchange import messages
-from fedslide.common.exchange.batches import BatchName, Policy
 from fedslide.common.exchange.flower_private import from_wire
 from fedslide.common.methods.table import METHODS
 from fedslide.common.model import Model
-from fedslide.common.statistics import BatchStatistics
-from fedslide.common.store import Store
-from fedslide.server.state import Federation, Stage
+from fedslide.common.storage.store import Store
+from fedslide.common.sums.batches import BatchName, Policy
+from fedslide.common.sums.statistics import BatchStatistics
+from fedslide.common.sums.weight_change import WeightChange
+from fedslide.server.history.records import Federation, Stage
 from fedslide.simulations.federations.local import LocalFederation
 from fedslide.simulations.studies.study import Study
 
@@ -50,7 +51,7 @@ class Evidence:
     store: Store
     model: Model
     statistics: dict[BatchName, BatchStatistics]
-    briefs: dict[int, messages.Brief]
+    plans: dict[int, messages.TrainingPlan]
     rounds: dict[int, dict[int, SeenRound]]
     """By stage and round."""
     lineups: list[Lineup]
@@ -65,18 +66,19 @@ def gather(study: Study, training: list[Slide], others: list[Slide], method: str
     federation = LocalFederation(
         Federation(method=method, settings=settings), METHODS[method], study.tasks, policy, torch.device("cpu"), cache
     )
-    briefs: dict[int, messages.Brief] = {}
+    plans: dict[int, messages.TrainingPlan] = {}
     rounds: dict[int, dict[int, SeenRound]] = defaultdict(dict)
 
     def overhear(site: str, asked: bytes, answered: bytes) -> None:
         request = from_wire(asked)
-        if request.metadata.message_type == messages.Brief.message_type:
-            brief = messages.unpack(request, messages.Brief)
-            briefs[brief.stage] = brief
-        elif request.metadata.message_type == messages.Round.message_type:
-            sent = messages.unpack(request, messages.Round)
+        if request.metadata.message_type == messages.TrainingPlan.message_type:
+            plan = messages.unpack(request, messages.TrainingPlan)
+            plans[plan.stage] = plan
+        elif request.metadata.message_type == messages.Collect.message_type and isinstance(
+            sent := messages.unpack(request, messages.Collect).sums[0], WeightChange
+        ):
             seen = rounds[sent.stage].setdefault(sent.round, SeenRound(sent.weights))
-            seen.changes[site] = messages.unpack(from_wire(answered), messages.Update).change
+            seen.changes[site] = dict(messages.unpack(from_wire(answered), messages.Subtotals).of_sums[0][0])["total"]
 
     federation.overhear(overhear)
     for moment in study.timeline.moments(training):
@@ -85,7 +87,7 @@ def gather(study: Study, training: list[Slide], others: list[Slide], method: str
     assert model is not None
     lineups = []
     for name in model.batches:
-        batch = federation.ledgers[name.site].store.require(Batch, name.number)
+        batch = federation.registries[name.site].store.require(Batch, name.number)
         for row, members in enumerate(grouped(batch.training, "label").values()):
             if outside := [s for s in others if (s.site, s.class_name) == (name.site, members[0].class_name)]:
                 inside, slides = patients_of(members), [*members, *outside]
@@ -93,4 +95,4 @@ def gather(study: Study, training: list[Slide], others: list[Slide], method: str
                     Lineup(name, row, slides, torch.tensor([p in inside for p in sorted(patients_of(slides))]))
                 )
     statistics = {name: federation.store.require(BatchStatistics, str(name)) for name in model.batches}
-    return Evidence(federation.store, model, statistics, briefs, rounds, lineups, cache.bag)
+    return Evidence(federation.store, model, statistics, plans, rounds, lineups, cache.bag)

@@ -1,0 +1,53 @@
+"""`adapt`: a hospital fits a released model to its own slides, on its own machine."""
+
+from os import PathLike
+from pathlib import Path
+
+from fedslide.client.answers.models import check_features, open_model
+from fedslide.client.cohorts.cache import Cache
+from fedslide.client.cohorts.checking import check_bags
+from fedslide.client.cohorts.cohort import Cohort
+from fedslide.client.cohorts.labels import resolve_labels
+from fedslide.client.cohorts.listing import is_bag
+from fedslide.client.extraction.extract import with_bags
+from fedslide.client.home.adaptation import adapted
+from fedslide.common.encoders.recipe import Recipe
+from fedslide.common.model import Model
+from fedslide.common.output.progress import progress
+from fedslide.common.runtime.devices import choose_devices
+from fedslide.common.runtime.errors import InputError, refuse
+from fedslide.common.storage.files import check_writable, make_folder
+
+
+def adapt(
+    model: str | PathLike[str],
+    data: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    features_from: str | None = None,
+    encoder: str | None = None,
+    device: str = "auto",
+) -> Model:
+    """Write to `out` a copy of the model that is fitted to the cohort `data`. A few slides a class will do.
+
+    Classes without slides keep working. The copy holds these patients' data, and is marked local.
+    """
+    release, allowed_encoder = open_model(Path(model))
+    out, chosen_device = Path(out), choose_devices(device)[0]
+    if release.local:
+        raise InputError(f"{model} is adapted already. Adapt the release that it came from, with all your slides.")
+    if out.is_dir() or out.resolve() == Path(model).resolve():
+        raise InputError(f"--out {out} must be a new file's name, and not the release itself.")
+    check_writable(out.parent)
+    cohort = Cohort(Path(data))
+    slides = resolve_labels(cohort.slides(), release.tasks)
+    slides = cohort.with_files(slides, from_pixels=encoder is not None)
+    if not is_bag(slides[0].path):
+        slides, left_out = with_bags(slides, Recipe.matching(release.spec, encoder or allowed_encoder), device)
+        refuse([f"{outcome.reason} Mend it, or remove its row." for outcome in left_out])
+    check_features(cohort.folder, check_bags(slides, features_from), release)
+    with progress("Adapting"):
+        result = adapted(release, slides, Cache().bag, chosen_device)
+    make_folder(out.parent)
+    result.save(out)
+    return result

@@ -1,0 +1,222 @@
+"""A site's record of its slides: which wait, which are in a batch, and which were taken back."""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from fedslide.client.batches.records import Batch, Notices, Pool, Profile, Progress, Seal, SetAside, TakenBack, Waiting
+from fedslide.client.batches.resending import Resending
+from fedslide.client.cohorts.labels import usual_spellings
+from fedslide.client.cohorts.slide import Slide, grouped, patients_of
+from fedslide.common.encoders.feature_spec import FeatureSpec
+from fedslide.common.exchange.joining import Catalogue
+from fedslide.common.questions.table import SUBTYPE
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.store import Store
+from fedslide.common.tasks.task import Task, find_task, plain
+
+
+class Withheld(NamedTuple):
+    task: str
+    label: str
+    slides: int
+    reason: str
+
+
+class BatchRegistry:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.profile = store.require(Profile)
+
+    def pools(self) -> tuple[Pool, ...]:
+        return (self.store.get(Waiting) or Waiting()).pools
+
+    def _keep_waiting(self, pools: Iterable[Pool]) -> None:
+        if (left := tuple(pool for pool in pools if pool.slides)) != self.pools():
+            self.store.put(Waiting(pools=left))
+
+    def add(self, task: str, slides: Sequence[Slide], spec: FeatureSpec) -> None:
+        """Let slides wait for a batch. A waiting slide, known by its ids or by its bag, takes its new row."""
+        names, paths = {(slide.slide_id, slide.patient) for slide in slides}, {slide.path for slide in slides}
+        with self.store.transaction():
+            others = [
+                pool.replace(
+                    slides=tuple(s for s in pool.slides if (s.slide_id, s.patient) not in names and s.path not in paths)
+                )
+                for pool in self.pools()
+            ]
+            self._keep_waiting([*others, Pool(task=task, spec=spec, slides=tuple(slides))])
+
+    def drop(self, task: str) -> int:
+        """Forget a task's waiting slides, and count them."""
+        known = find_task(self.catalogue().tasks, task)
+        with self.store.transaction():
+            pools = self.pools()
+            gone = [pool for pool in pools if plain(pool.task) == plain(task) or (known and known.is_called(pool.task))]
+            self._keep_waiting(pool for pool in pools if pool not in gone)
+        return sum(len(pool.slides) for pool in gone)
+
+    def hear(self, catalogue: Catalogue) -> None:
+        if self.store.get(Catalogue) != catalogue:
+            self.store.put(catalogue)
+
+    def form_batches(self, catalogue: Catalogue) -> None:
+        """Move into batches all the waiting slides that the policy lets go."""
+        with self.store.transaction():
+            self.hear(catalogue)
+            self.profile = self.store.require(Profile)  # The operator may have changed the policy.
+            # Another site may have fixed the feature spec first. No stage has then seen this one's batches.
+            for batch in self.open_batches():
+                if self._misfit(batch.spec):
+                    self.store.delete(Batch, batch.number)
+                    self.add(batch.task, (*batch.training, *batch.validation), batch.spec)
+            self._keep_waiting([self._after_batching(pool) for pool in self._merged_pools()])
+
+    def _merged_pools(self) -> list[Pool]:
+        """One pool for each task, however it was spelled, and each kind of features."""
+        tasks = self.catalogue().tasks
+        merged: dict[tuple[str, FeatureSpec], Pool] = {}
+        for pool in self.pools():
+            task = find_task(tasks, pool.task)
+            key = task.name if task else plain(pool.task), pool.spec.replace(patches=0, maker=None)
+            same = merged.get(key, pool.replace(slides=()))
+            slides = sorted((*same.slides, *pool.slides), key=lambda slide: (slide.slide_id, slide.patient))
+            spec = pool.spec if pool.spec.patches else same.spec
+            merged[key] = Pool(task=task.name if task else same.task, spec=spec, slides=tuple(slides))
+        return list(merged.values())
+
+    def _misfit(self, spec: FeatureSpec) -> str | None:
+        expected = self.catalogue().spec
+        return spec.mismatch(expected) if expected else None
+
+    def _after_batching(self, pool: Pool) -> Pool:
+        task = find_task(self.catalogue().tasks, pool.task)
+        if task is None or self._misfit(pool.spec):
+            return pool
+        question = SUBTYPE.of(task)
+        known = [s.replace(task=task.name, label=label) for s in pool.slides if (label := question.read(s.label))]
+        if not self._ready(known):
+            return pool
+        batched = self.batched()
+        patients, paths = patients_of(batched), {slide.path for slide in batched}
+        # A slide that comes back under another patient's id shows that its patient is known too.
+        patients |= patients_of(slide for slide in known if slide.path in paths)
+        if repeated := tuple(slide for slide in known if slide.patient in patients):
+            self.store.append(SetAside(slides=repeated))
+        if ready := self._ready([slide for slide in known if slide.patient not in patients]):
+            batch = Batch(
+                number=max(self.store.last(Batch), self.store.last(TakenBack)) + 1,
+                task=task.name,
+                spec=pool.spec,
+                training=tuple(slide for slide in ready if not slide.is_validation(self.profile.seed)),
+                validation=tuple(slide for slide in ready if slide.is_validation(self.profile.seed)),
+                policy=self.profile.policy,
+            )
+            self.store.put(batch, batch.number)
+        gone = {(slide.slide_id, slide.patient) for slide in (*ready, *repeated)}
+        return pool.replace(slides=tuple(slide for slide in pool.slides if (slide.slide_id, slide.patient) not in gone))
+
+    def _ready(self, slides: Sequence[Slide]) -> list[Slide]:
+        """The slides of the classes that the policy lets go."""
+        classes = grouped(slides, "label")
+        enough = {
+            label: own
+            for label in classes
+            if len(own := self._training_patients(classes[label])) >= self.profile.min_patients
+        }
+        too_close = Resending(self.store, self.profile.min_patients).must_wait(enough)
+        return [slide for label in enough if label not in too_close for slide in classes[label]]
+
+    def _training_patients(self, slides: Sequence[Slide]) -> set[str]:
+        return patients_of(slide for slide in slides if not slide.is_validation(self.profile.seed))
+
+    def catalogue(self) -> Catalogue:
+        """The coordinator's, as last heard."""
+        return self.store.get(Catalogue) or Catalogue()
+
+    def progress(self) -> Progress:
+        return self.store.get(Progress) or Progress()
+
+    def note(self, **changes: object) -> None:
+        self.store.put(self.progress().replace(heard=time.time(), **changes))
+
+    def batched(self) -> list[Slide]:
+        return [slide for batch in self.store.all(Batch) for slide in (*batch.training, *batch.validation)]
+
+    def unknown_tasks(self) -> tuple[str, ...]:
+        tasks = self.catalogue().tasks
+        return tuple(dict.fromkeys(pool.task for pool in self._merged_pools() if not find_task(tasks, pool.task)))
+
+    def open_batches(self) -> list[Batch]:
+        numbers = range(1, self.store.last(Batch) + 1)
+        return [
+            self.open_batch(number)
+            for number in numbers
+            if self.store.has(Batch, number) and not self.store.has(Seal, number)
+        ]
+
+    def open_batch(self, number: int) -> Batch:
+        if self.store.has(Seal, number):
+            raise PermissionError(f"batch {number} is sealed")
+        return self.store.require(Batch, number)
+
+    def batch(self, number: int) -> Batch:
+        """Whether open, sealed or taken back."""
+        return self.store.get(Batch, number) or self.store.require(TakenBack, number).batch
+
+    def spec(self) -> FeatureSpec | None:
+        newest = self.store.get(Batch, self.store.last(Batch))
+        return newest.spec if newest else None
+
+    def take_back(self, number: int) -> Batch:
+        with self.store.transaction():
+            if not (batch := self.store.get(Batch, number)):
+                known = ", ".join(map(str, self.store.keys(Batch))) or "it has none"
+                raise InputError(f"This site has no batch {number} to take back. Its batches: {known}.")
+            self.store.delete(Batch, number)
+            self.store.put(TakenBack(batch=batch), number)
+        return batch
+
+    def taken_back(self) -> tuple[int, ...]:
+        return tuple(number for number in self.store.keys(TakenBack) if isinstance(number, int))
+
+    def hear_notices(self, texts: tuple[str, ...]) -> None:
+        if (self.store.get(Notices) or Notices()).texts != texts:
+            self.store.put(Notices(texts=texts))
+
+    def withheld(self) -> list[Withheld]:
+        """What is in no batch, and why. This is for the site's own operator."""
+        found = []
+        for pool in self._merged_pools():
+            task = find_task(self.catalogue().tasks, pool.task)
+            labels = task.labels_by_spelling() if task else usual_spellings(slide.label for slide in pool.slides)
+            named = [slide.replace(label=labels.get(plain(slide.label), slide.label)) for slide in pool.slides]
+            ready = {slide.label for slide in self._ready(named)}
+            for label, slides in grouped(named, "label").items():
+                found.append(
+                    Withheld(
+                        pool.task, label, len(slides), self._why_waiting(pool, task, label, slides, label in ready)
+                    )
+                )
+        repeated = (slide for record in self.store.all(SetAside) for slide in record.slides)
+        for task_name, of_task in grouped(repeated, "task").items():
+            for label, slides in grouped(of_task, "label").items():
+                found.append(
+                    Withheld(task_name, label, len(slides), "set aside: their patients are already in a batch")
+                )
+        return found
+
+    def _why_waiting(self, pool: Pool, task: Task | None, label: str, slides: Sequence[Slide], ready: bool) -> str:
+        if (patients := len(self._training_patients(slides))) < self.profile.min_patients:
+            return f"{patients} training patients, and {self.profile.min_patients} are needed"
+        if not ready:
+            return f"they differ from what was taken back by fewer than {self.profile.min_patients} patients"
+        if not self.store.has(Catalogue):
+            return "the coordinator has not been heard from yet"
+        if task is None:
+            return "the coordinator has not added this task"
+        if label not in task.classes:
+            return "the coordinator's task has no such class"
+        if fault := self._misfit(pool.spec):
+            return f"the features have {fault}"
+        return "ready for the coordinator's next call"

@@ -1,0 +1,91 @@
+"""Slides' bags, and what a model makes of them.
+
+A stage asks for the same embeddings and sketches several times, and a sketch never changes. So they are remembered.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedslide.client.cohorts.bag_files import Choose
+from fedslide.client.cohorts.cache import Cache
+from fedslide.client.cohorts.slide import Slide
+from fedslide.common.bags import Bag
+from fedslide.common.model import Network
+from fedslide.common.release.familiarity import distances
+from fedslide.common.release.scorer import Scorer
+
+
+class _Rows(NamedTuple):
+    values: Tensor
+
+    @property
+    def numbers(self) -> int:
+        return self.values.numel()
+
+
+class BagLoader:
+    def __init__(self, cache: Cache, folder: Path = Path()) -> None:
+        """Bags' paths may be relative to `folder`."""
+        self._cache, self._folder = cache, folder
+        self._describers: WeakKeyDictionary[Scorer, list[bytes]] = WeakKeyDictionary()
+
+    def _located(self, slide: Slide) -> str:
+        return os.path.join(self._folder, slide.path)  # noqa: PTH118 (pathlib is slow for a training step)
+
+    def bag(self, slide: Slide) -> Bag:
+        return self._cache.bag(self._located(slide))
+
+    def bags(self, slides: Sequence[Slide]) -> Iterator[Bag]:
+        return map(self.bag, slides)
+
+    def length(self, slide: Slide) -> int:
+        return self._cache.length(self._located(slide))
+
+    def sample(self, slide: Slide, choose: Choose, device: torch.device) -> Bag:
+        return self._cache.sample(self._located(slide), choose, device)
+
+    def answers(self, scorer: Scorer, slides: Sequence[Slide]) -> "SlideAnswers":
+        if scorer not in self._describers:
+            self._describers[scorer] = [hashlib.sha256(head.describer()).digest() for head in scorer.model.heads]
+        describers, paths = self._describers[scorer], tuple(map(self._located, slides))
+
+        def descriptors(head: int) -> Tensor:
+            """For the list as a whole, since rounding depends on which bags are stacked together."""
+            describe = scorer.heads[head].describe
+            return self._cache.results.fetch(
+                (describers[head], paths), lambda: _Rows(describe(self.bags(slides)))
+            ).values
+
+        return SlideAnswers(scorer, descriptors, lambda: self.bags(slides), len(slides))
+
+
+class SlideAnswers:
+    """The `Answers` of the sums' interface. Each is worked out only when it is asked for."""
+
+    def __init__(
+        self, scorer: Scorer, descriptors: Callable[[int], Tensor], bags: Callable[[], Iterator[Bag]], slides: int
+    ) -> None:
+        self._scorer, self._descriptors, self._bags, self._slides = scorer, descriptors, bags, slides
+        self.question = scorer.question
+
+    def scores(self) -> list[Tensor]:
+        return self._scorer.scores([self._descriptors(head) for head in range(len(self._scorer.heads))])
+
+    def log_probabilities(self) -> Tensor:
+        return self._scorer.model.fusion.log_probabilities(self.scores())
+
+    def embeddings(self, unit: bool = True) -> Tensor:
+        found = self._descriptors([isinstance(head, Network) for head in self._scorer.heads].index(True))
+        return normalize(found) if unit else found
+
+    def distances(self, task: str | None = None) -> Tensor:
+        shapes = [shape for shape in self._scorer.model.shapes if task in (None, shape.task)]
+        return distances(shapes, self._bags()).amin(1) if shapes else torch.zeros(self._slides)

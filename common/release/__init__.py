@@ -1,0 +1,1 @@
+"""A release: heads, their fusion and thresholds, and the fitting of those."""

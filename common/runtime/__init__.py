@@ -1,0 +1,1 @@
+"""What every part needs in order to run: errors, limits, seeds, devices and threads."""

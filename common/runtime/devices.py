@@ -1,0 +1,56 @@
+"""Choosing where tensors live."""
+
+import os
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fedslide.common.runtime.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    """`auto` is the first GPU where there is one, and otherwise the CPU."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
+        raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"There is no device {name!r}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+        )
+    return torch.device(name)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, which under a scheduler are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_devices(names: str) -> list[torch.device]:
+    """One device, or several GPUs as in `cuda:0,cuda:1`."""
+    devices = list(dict.fromkeys(choose_device(name.strip()) for name in names.split(",")))
+    if len(devices) > 1 and any(device.type != "cuda" for device in devices):
+        raise InputError(f"--device {names} mixes kinds of device. Give cpu, or GPUs as in cuda:0,cuda:1.")
+    return devices
+
+
+def all_devices(names: str) -> list[torch.device]:
+    """As `choose_devices`, but `auto` is every GPU."""
+    every_gpu = ",".join(f"cuda:{index}" for index in range(torch.cuda.device_count()))
+    return choose_devices(every_gpu if names == "auto" and every_gpu else names)
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on the device. A plain copy to a GPU would wait for all the work queued there."""
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and tensor.is_cpu
+        else tensor.to(device)
+    )
+
+
+@cache
+def trains_in_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

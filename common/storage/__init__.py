@@ -1,0 +1,1 @@
+"""Records, and the files and databases that hold them."""

@@ -1,0 +1,1 @@
+"""The quantities that sites add up over patients. Nothing else computed from patients leaves a site."""

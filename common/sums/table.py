@@ -1,0 +1,13 @@
+"""The kinds of sum. A site computes no other."""
+
+from typing import Any
+
+from fedslide.common.sums.protocol import AnySum
+from fedslide.common.sums.references import Distances, Embeddings
+from fedslide.common.sums.statistics import CohortStatistics
+from fedslide.common.sums.validation import FusionScores, Histograms
+from fedslide.common.sums.weight_change import WeightChange
+
+SUMS: dict[str, type[AnySum[Any]]] = {
+    kind.kind: kind for kind in (CohortStatistics, WeightChange, Embeddings, Distances, FusionScores, Histograms)
+}

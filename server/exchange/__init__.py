@@ -1,0 +1,1 @@
+"""The coordinator's side of the exchange: asking sites, and asking again."""

@@ -1,0 +1,1 @@
+"""The coordinator's records, and how releases descend from one another."""

@@ -1,0 +1,1 @@
+"""The coordinator's cycle: which stage comes next, and with which sites."""

@@ -1,0 +1,69 @@
+"""What one stage is to learn, and what the coordinator already holds for it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from fedslide.common.heads.protocol import Head
+from fedslide.common.methods.protocol import Methods
+from fedslide.common.model import Model
+from fedslide.common.release.fusion import Fusion
+from fedslide.common.storage.store import Store
+from fedslide.common.tasks.task import ClassName, Task
+from fedslide.server.exchange.messenger import CancelledError
+from fedslide.server.history.lineage import ancestry
+from fedslide.server.history.records import Contribution, Federation, Stage, UsualDistance, open_stage
+
+
+class StagePlan:
+    def __init__(self, stage: Stage, store: Store, methods: Methods) -> None:
+        self.stage, self.store = stage, store
+        self.federation = store.require(Federation)
+        self.settings, self.method = self.federation.settings, methods[self.federation.method]
+        assert self.federation.spec is not None, "the first stage fixes the feature spec"
+        self.spec = self.federation.spec
+        self.tasks = {task.name: task for task in store.all(Task)}
+
+        notes = ancestry(store, stage.parent)
+        self.lineage = tuple(note.number for note in notes)
+        self.previous = store.get(Model, stage.parent)
+        self.earlier = notes[0].batches if notes else ()
+        self.taught = tuple(batch for batch in stage.batches if batch.site in stage.sites)
+        """After a withdrawal the batches of a site that is away stay, through their statistics alone."""
+        self.batches = tuple(sorted((*self.earlier, *stage.batches), key=lambda batch: batch.name))
+        patients: Counter[ClassName] = Counter()
+        for batch in self.batches:
+            patients.update({ClassName(batch.offer.task, label): n for label, n in batch.offer.patients.items()})
+        self.old_classes = self.previous.classes if self.previous else ()
+        self.classes = (*self.old_classes, *sorted(set(patients) - set(self.old_classes)))
+        self.patients = tuple(patients[name] for name in self.classes)
+        self.gated_against = stage.parent if self.federation.gated and not stage.relearns else 0
+        """A withdrawal must be released, however much it costs."""
+
+    def to_assess(self) -> list[Contribution]:
+        """The new batches, and any whose site was away when a withdrawal undid the release that assessed it."""
+        stored = ((b, self.store.get(UsualDistance, str(b.name))) for b in self.earlier if b.site in self.stage.sites)
+        return [*self.taught, *(batch for batch, usual in stored if usual and usual.release not in self.lineage)]
+
+    def model(self, heads: Sequence[Head], contributors: Iterable[str]) -> Model:
+        return Model(
+            method=self.federation.method,
+            release=self.stage.number,
+            synthetic=self.federation.synthetic,
+            spec=self.spec,
+            tasks=tuple(self.tasks[name] for name in dict.fromkeys(name.task for name in self.classes)),
+            classes=self.classes,
+            patients=self.patients,
+            batches=tuple(batch.name for batch in self.batches),
+            contributors=tuple(sorted(contributors)),
+            heads=tuple(heads),
+            fusion=Fusion.usual(heads),
+        )
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """A transaction that only a stage which still stands may enter."""
+        with self.store.transaction():
+            if open_stage(self.store) != self.stage:
+                raise CancelledError
+            yield
