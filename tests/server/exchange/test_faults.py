@@ -98,7 +98,7 @@ BAD_REQUESTS = {
 def test_a_site_refuses_a_bad_request(slides_and_spec, monkeypatch, caplog, complaint):
     kind, spoil = BAD_REQUESTS[complaint]
     monkeypatch.setattr(
-        "fedslide.server.messenger.pack", lambda r: messages.pack(spoil(r) if isinstance(r, kind) else r)
+        "fedslide.server.exchange.messenger.pack", lambda r: messages.pack(spoil(r) if isinstance(r, kind) else r)
     )
     federation = new_federation(**QUICK)
     with pytest.raises(SitesLostError, match="North found the coordinator's message unusable"):
