@@ -22,6 +22,7 @@ lint: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m fedslide.simulations.soak
+	$(BIN)/python -m fedslide.simulations.soak --no-noise
 
 bench: $(READY) $(LAZYSLIDE)
 	$(BENCHMARK).extraction --lazyslide $(LAZYSLIDE)

@@ -21,10 +21,21 @@ class Prediction(NamedTuple):
     predicted_task: str
     predicted_label: str
     probability: float
+    patient_id: str
+    site: str
+    status: str
+    home_task: str
+    """The answer of the home model at the slide's own site, or of the release where that site has none."""
+    home_label: str
+    home_probability: float
 
     @property
     def is_right(self) -> bool:
         return (self.task, self.label) == (self.predicted_task, self.predicted_label)
+
+    @property
+    def is_right_at_home(self) -> bool:
+        return (self.task, self.label) == (self.home_task, self.home_label)
 
 
 class WithheldClass(Record):
@@ -40,6 +51,11 @@ class FoldResult(Record):
     metrics: Metrics
     heads: dict[str, Metrics]
     """The same metrics for each head alone."""
+    home: Metrics | None
+    """Of the sites' home models, each on its own slides. None where there are none."""
+    epsilon_spent: float | None
+    """The most that any one patient has spent. None without noise."""
+    warnings: tuple[str, ...]
     accuracy_by_stage: tuple[dict[str, float], ...]
     """After each stage, the class-incremental accuracy of each task that has arrived."""
     fusion: Fusion | None
@@ -58,18 +74,23 @@ class FoldResult(Record):
 
 class MethodResult(Record):
     settings: Settings
+    epsilon: float | None
     metrics: Metrics
     """The mean over folds."""
     spread: Metrics
     """The standard deviation over folds."""
     heads: dict[str, Metrics]
+    home: Metrics | None
     folds: tuple[FoldResult, ...]
 
     @classmethod
-    def of(cls, settings: Settings, folds: Sequence[FoldResult]) -> Self:
+    def of(cls, settings: Settings, epsilon: float | None, folds: Sequence[FoldResult]) -> Self:
+        homes = [fold.home for fold in folds if fold.home]
         own = _by_metric([fold.metrics for fold in folds])
         return cls(
             settings=settings,
+            epsilon=epsilon,
+            home=_means(_by_metric(homes)) if homes else None,
             metrics=_means(own),
             spread={name: statistics.stdev(values) if len(values) > 1 else None for name, values in own.items()},
             heads={head: _means(_by_metric([fold.heads[head] for fold in folds])) for head in folds[0].heads},

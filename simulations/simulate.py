@@ -11,12 +11,15 @@ from pathlib import Path
 import torch
 
 from fedslide.client.cohorts.slide import patients_of
+from fedslide.common.methods.protocol import UNBOUNDED
 from fedslide.common.output.progress import progress, say
+from fedslide.common.privacy.accountant import check_epsilon
 from fedslide.common.runtime.devices import all_devices
 from fedslide.common.runtime.errors import InputError, look_up
 from fedslide.common.settings import Settings
 from fedslide.common.storage.files import check_writable, write_file, write_table
 from fedslide.common.sums.batches import Policy
+from fedslide.common.tasks.task import ClassName
 from fedslide.server.history.records import Federation
 from fedslide.simulations.baselines.table import ALL_METHODS
 from fedslide.simulations.report.page import write_report
@@ -57,12 +60,14 @@ def simulate(
     sites: int | None = None,
     skew: float = 0,
     figures: bool = True,
+    epsilon: float | None = None,
 ) -> Results:
     """Replay a federation on one machine, and write its results to the folder `out`.
 
     A cohort of slides is extracted first, as by `extract`, and slides that fail or are empty are left out.
     `settings` changes every method's defaults. `tuning` scores on patients held out of the training folds, and
     leaves the test fold unread. `synthetic` marks the outputs, for `data` that was generated.
+    `epsilon` gives every site that privacy budget. Without it, no noise is added.
     Runs that `out` already holds, from the same code, settings and data, are not run again.
     """
     plan, devices, out = Scenario.load(str(scenario)), all_devices(device), Path(out)
@@ -70,6 +75,8 @@ def simulate(
         raise InputError("--jobs must be 1 or more.")
     entries = [methods] if isinstance(methods, str) else list(methods)
     chosen = _with_settings(plan, read_variants(entries), settings or {}, pooled)
+    epsilon = plan.file.epsilon if epsilon is None else check_epsilon(epsilon)
+    unbounded = _unbounded(list(chosen), epsilon)
     cohort = None if data is None else Path(data)
     reading = Reading(
         cohort, folds, fold_column, site_column, pooled, encoder, tiling, macenko, input_size, features_from
@@ -78,7 +85,8 @@ def simulate(
     check_writable(out)
     with open_study(plan, reading, seed, device) as study:
         synthetic = synthetic or study.generated
-        not_run = prepare_text(list(chosen), study, plan.file.aligned_with_text)
+        left = [variant for variant in chosen if variant.name not in unbounded]
+        not_run = unbounded | prepare_text(left, study, plan.file.aligned_with_text)
         federations = {
             variant: Federation(
                 method=variant.base, settings=own, seed=seed, text_encoder=study.text_encoder, synthetic=synthetic
@@ -86,7 +94,7 @@ def simulate(
             for variant, own in chosen.items()
             if variant.name not in not_run
         }
-        trials = _trials(study, federations, tuning, seed, plan.file.policy)
+        trials = _trials(study, federations, tuning, seed, plan.file.policy, epsilon)
         bags, code = bag_digests(study.slides), code_digest()
         outcomes = _run(trials, SavedRuns(out, bags, [code, devices[0].type]), devices, jobs)
 
@@ -107,16 +115,18 @@ def simulate(
         patients=len(patients_of(study.slides)),
         left_out=tuple(study.left_out),
         methods={
-            variant.name: MethodResult.of(federation.settings, [outcome.result for _, outcome in runs[variant.name]])
+            variant.name: MethodResult.of(
+                federation.settings, variant.epsilon(epsilon), [outcome.result for _, outcome in runs[variant.name]]
+            )
             for variant, federation in federations.items()
         },
         not_run=not_run,
         provenance={
-            "command": _command(plan, reading, entries, settings or {}, seed, tuning),
+            "command": _command(plan, reading, entries, settings or {}, seed=seed, tuning=tuning, epsilon=epsilon),
             "device": torch.cuda.get_device_name(devices[0])
             if devices[0].type == "cuda"
             else f"cpu, {platform.machine()}",
-            "policy": str(plan.file.policy),
+            "policy without noise": str(plan.file.policy),
             "python": platform.python_version(),
             **{package: version(package) for package in ("fedslide", "torch", "flwr", "numpy")},
             "text encoder": Path(study.text_encoder).name,
@@ -127,9 +137,13 @@ def simulate(
         },
     )
     rows = (
-        (name, trial.fold, *row) for name, own in runs.items() for trial, outcome in own for row in outcome.predictions
+        (name, trial.fold, *row, *(round(chance, 6) for chance in chances))
+        for name, own in runs.items()
+        for trial, outcome in own
+        for row, chances in zip(outcome.predictions, outcome.probabilities.tolist(), strict=True)
     )
-    write_table(out / "predictions.csv", ("method", "fold", *Prediction._fields), rows)
+    classes = (str(ClassName(task.name, label)) for task in study.tasks for label in task.classes)
+    write_table(out / "predictions.csv", ("method", "fold", *Prediction._fields, *classes), rows)
     write_file(out / "results.json", results.model_dump_json(indent=1))
     with progress("Writing the report"):
         write_report(out, results, study.slides, runs, figures)
@@ -155,8 +169,23 @@ def _with_settings(
     return {variant: settings(variant) for variant in variants}
 
 
+def _unbounded(variants: Sequence[Variant], epsilon: float | None) -> dict[str, str]:
+    """Why a group's members must be left out."""
+    refused = [each for each in variants if each.epsilon(epsilon) and not each.method().heads_under_noise()]
+    for variant in refused:
+        if not variant.from_group or len(refused) == len(variants):
+            raise InputError(f"{variant.name} {UNBOUNDED}. Leave out --epsilon, or name it as {variant.base}+open.")
+        say(f"{variant.name} is left out. It {UNBOUNDED}.")
+    return {variant.name: f"It {UNBOUNDED}." for variant in refused}
+
+
 def _trials(
-    study: Study, federations: Mapping[Variant, Federation], tuning: bool, seed: int, policy: Policy
+    study: Study,
+    federations: Mapping[Variant, Federation],
+    tuning: bool,
+    seed: int,
+    policy: Policy,
+    epsilon: float | None,
 ) -> list[Trial]:
     in_turn = Timeline({(ONE_SITE, task.name): step for step, task in enumerate(study.tasks)})
     trials = []
@@ -168,7 +197,20 @@ def _trials(
                 moments = [Moment(at_one_site([slide for moment in moments for slide in moment.slides]))]
             elif POOLED in variant.switches:
                 moments, scored = in_turn.moments(at_one_site(training)), at_one_site(test)
-            trials.append(Trial(variant, federation, fold, study.tasks, study.spec, moments, scored, policy))
+            trials.append(
+                Trial(
+                    variant,
+                    federation,
+                    fold,
+                    study.tasks,
+                    study.spec,
+                    moments,
+                    scored,
+                    policy,
+                    variant.epsilon(epsilon),
+                    with_homes=True,
+                )
+            )
     return trials
 
 
@@ -184,19 +226,21 @@ def _run(
         saved.save(trial, outcome, models)
         done[left[position]] = outcome
         say(f"{trial.variant.name}, fold {trial.fold}: ACC {result.metrics['acc']:.1f} in {result.seconds:.0f} s")
+        for warning in result.warnings:
+            say(f"  Note: {warning}.")
         for name, reason in result.held.items():
             say(f"  {name} was held: {reason}.")
     return [done[index] for index in range(len(trials))]
 
 
 def _command(
-    plan: Scenario, reading: Reading, methods: Sequence[str], changes: Mapping[str, object], seed: int, tuning: bool
+    plan: Scenario, reading: Reading, methods: Sequence[str], changes: Mapping[str, object], **options: object
 ) -> str:
     """Folders are left out of paths, so that a report can be passed on."""
     words = ["fedslide", "simulate", Path(plan.name).name, "--out", "DIR"]
     words += [word for entry in methods for word in ("--method", Path(entry).name)]
     words += [word for key, value in changes.items() for word in ("--set", f"{key}={value}")]
-    for name, value in {**vars(reading), "seed": seed, "tuning": tuning}.items():
+    for name, value in {**vars(reading), **options}.items():
         if value:
             text = ",".join(map(str, value)) if name in ("folds", "order") else str(value)
             shown = Path(text).absolute().name if name in ("data", "encoder") else text

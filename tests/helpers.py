@@ -45,10 +45,16 @@ def load_cohort(folder):
     return slides, check_bags(slides)
 
 
-def new_federation(method="fedslide", tasks=(LUNG, KIDNEY), seed=0, device=CPU, **changes):
+def new_federation(method="fedslide", tasks=(LUNG, KIDNEY), seed=0, device=CPU, epsilon=None, **changes):
     settings = ALL_METHODS[method].defaults.changed(changes, "test")
     return LocalFederation(
-        Federation(method=method, settings=settings, seed=seed), ALL_METHODS[method], tasks, Policy(), device, Cache()
+        Federation(method=method, settings=settings, seed=seed),
+        ALL_METHODS[method],
+        tasks,
+        Policy(),
+        device,
+        Cache(),
+        epsilon,
     )
 
 

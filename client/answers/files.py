@@ -53,7 +53,7 @@ def answer_files(
                 status: Status = "empty" if isinstance(error, EmptyBagError) else "failed"
                 unanswered[slide_id] = Answer(slide_id, status, str(error))
                 continue
-            if model.network and model.spec.patches and not spec.patches:
+            if model.network and model.network.architecture.patches and not spec.patches:
                 notes[slide_id] = "The model learned from patches too, and this bag has none."
             readable.append(slide_id)
             yield bag

@@ -2,7 +2,12 @@
 
 from pathlib import Path
 
+import torch
+
+from fedslide.client.cohorts.cache import Cache
+from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.daemon.folder import SiteFolder
+from fedslide.client.home.refreshing import current_home
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.model import Model
 from fedslide.common.runtime.errors import InputError
@@ -12,15 +17,22 @@ class MisfitError(InputError):
     """Features of another kind than the model's."""
 
 
-def open_model(path: Path) -> tuple[Model, str | None]:
-    """A model file, or a site's newest release with the encoder that the site's operator has allowed."""
+def open_model(path: Path, home_on: torch.device | None = None) -> tuple[Model, str | None]:
+    """A model file, or a site's newest release with the encoder that the site's operator has allowed.
+
+    With a device to refresh it on, a site gives its home model.
+    """
     if not path.is_dir():
         return Model.load(path), None
     if found := min(path.glob("models/*.safetensors"), default=None):
         raise InputError(f"{path} is a simulation's folder. Give one of its models, such as {found}.")
     site = SiteFolder(path)
-    if release := site.store.get(Model, site.store.last(Model)):
-        return release, site.encoder
+    if home_on:
+        model = current_home(site.registry, BagLoader(Cache(), site.path), home_on)
+    else:
+        model = site.store.get(Model, site.store.last(Model))
+    if model:
+        return model, site.encoder
     raise InputError(f"{path} holds no release yet. `fedslide site status` says what it waits for.")
 
 

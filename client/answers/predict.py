@@ -34,7 +34,7 @@ def predict(
 ) -> list[Answer]:
     """Answer for each slide or bag among the files and folders `inputs`, and write the answers to `out`.
 
-    `model` is a model file or a site's folder. Slides are extracted as the model's were.
+    `model` is a model file or a site's folder, which gives its home model. Slides are extracted as the model's were.
     `task` limits the answer to one task's classes. A slide that fails gets that status, and the rest go on.
     `slides` is a folder of the bags' slides, to draw on. `patients` is a table with `slide_id` and `patient_id`.
     """
@@ -45,7 +45,7 @@ def predict(
     sources = [Source(slide_id, path, mpp) for slide_id, path in files.items()]
     patient_of = None if patients is None else read_patients(Path(patients), files)
     slide_files = find_slides(sources, None if slides is None else Path(slides))
-    release, allowed_encoder = open_model(Path(model))
+    release, allowed_encoder = open_model(Path(model), chosen_device)
     judge, scorer = Judge(release, task), Scorer(release, chosen_device)
     folder = None if out is None else make_folder(Path(out))
     explain = Explainer(scorer, slide_files, folder / "heatmaps", mpp, heatmaps) if folder else None

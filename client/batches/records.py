@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
 from fedslide.common.encoders.feature_spec import FeatureSpec
+from fedslide.common.exchange.joining import Fingerprint
+from fedslide.common.privacy.accountant import DEFAULT_EPSILON, Epsilon
 from fedslide.common.storage.records import Record
 from fedslide.common.sums.batches import Offer, Policy
 
@@ -11,6 +13,10 @@ from fedslide.common.sums.batches import Offer, Policy
 class Profile(Policy):
     name: str
     seed: int = 0
+    epsilon: Epsilon | None = DEFAULT_EPSILON
+    """Each patient's budget for life. With None, sums may leave without noise."""
+    pinned: tuple[Fingerprint, ...] = ()
+    """The fingerprints of the peers whose noise this site counts on. With none, it counts on all."""
 
 
 class Pool(Record):
@@ -28,7 +34,7 @@ class Waiting(Record):
 
 
 class Batch(Record):
-    """It never changes, because its counts leave the site at once."""
+    """It never changes. Without noise, its counts leave the site at once."""
 
     number: int
     task: str
@@ -37,20 +43,32 @@ class Batch(Record):
     validation: tuple[Slide, ...]
     policy: Policy | None = None
     """As it stood when the batch was formed. None for a batch from before that was recorded."""
+    private: bool = False
+    """Formed under noise, with no regard to `min_patients`. So nothing about it ever leaves without noise."""
+
+    @property
+    def slides(self) -> tuple[Slide, ...]:
+        return *self.training, *self.validation
 
     def cells(self) -> list["Cell"]:
         return [cell_of(slides) for slides in grouped(self.training, "label").values()]
 
-    def offer(self) -> Offer:
-        patients = {label: len(patients_of(slides)) for label, slides in grouped(self.training, "label").items()}
-        return Offer(number=self.number, task=self.task, patients=patients, spec=self.spec, policy=self.policy)
+    def counts(self) -> dict[str, int]:
+        return {label: len(patients_of(slides)) for label, slides in grouped(self.training, "label").items()}
+
+    def offer(self, private: bool = False) -> Offer:
+        if private or self.private:  # One patient's bag could decide whether the batch has patches.
+            return Offer(number=self.number, task=self.task, patients={}, spec=self.spec.replace(patches=0))
+        return Offer(number=self.number, task=self.task, patients=self.counts(), spec=self.spec, policy=self.policy)
 
 
 class Seal(Record):
-    """From this release on, the batch's training bags are read only through the replay buffer."""
+    """From this release on, a network trains on the batch only through the replay buffer."""
 
     batch: int
     release: int
+    buffered: bool = True
+    """False under noise, where there is no replay buffer."""
 
 
 class Group(Record):
@@ -86,7 +104,7 @@ class Notices(Record):
 
 
 class SetAside(Record):
-    """New slides of patients who are already in a batch, and batched slides under new ids. They are never used."""
+    """Slides that can join no batch, and serve at home alone: without noise, those of patients who are in one."""
 
     slides: tuple[Slide, ...]
 
@@ -104,3 +122,20 @@ class Progress(Record):
     """The coordinator's, of that release."""
     told_taken_back: int = 0
     """How many taken-back batches the last announcement named."""
+
+
+class Peers(Record):
+    """The other sites in the newest masked sum."""
+
+    names: dict[str, str] = {}
+    """By fingerprint."""
+
+
+class Trouble(Record):
+    """The newest problem of one of the daemon's processes, for `status`."""
+
+    text: str
+
+
+class PrivateRelease(Record):
+    """Marks a release that holds only noised sums."""

@@ -4,7 +4,18 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fedslide.client.batches.records import Batch, Notices, Pool, Profile, Progress, Seal, SetAside, TakenBack, Waiting
+from fedslide.client.batches.records import (
+    Batch,
+    Notices,
+    Pool,
+    PrivateRelease,
+    Profile,
+    Progress,
+    Seal,
+    SetAside,
+    TakenBack,
+    Waiting,
+)
 from fedslide.client.batches.resending import Resending
 from fedslide.client.cohorts.labels import usual_spellings
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
@@ -21,6 +32,12 @@ class Withheld(NamedTuple):
     label: str
     slides: int
     reason: str
+
+
+def _read(task: Task, slides: Iterable[Slide]) -> list[Slide]:
+    """Those whose labels the task knows, under its own names."""
+    question = SUBTYPE.of(task)
+    return [slide.replace(task=task.name, label=label) for slide in slides if (label := question.read(slide.label))]
 
 
 class BatchRegistry:
@@ -69,7 +86,7 @@ class BatchRegistry:
             for batch in self.open_batches():
                 if self._misfit(batch.spec):
                     self.store.delete(Batch, batch.number)
-                    self.add(batch.task, (*batch.training, *batch.validation), batch.spec)
+                    self.add(batch.task, batch.slides, batch.spec)
             self._keep_waiting([self._after_batching(pool) for pool in self._merged_pools()])
 
     def _merged_pools(self) -> list[Pool]:
@@ -93,17 +110,17 @@ class BatchRegistry:
         task = find_task(self.catalogue().tasks, pool.task)
         if task is None or self._misfit(pool.spec):
             return pool
-        question = SUBTYPE.of(task)
-        known = [s.replace(task=task.name, label=label) for s in pool.slides if (label := question.read(s.label))]
+        known, private = _read(task, pool.slides), self.profile.epsilon is not None
         if not self._ready(known):
             return pool
         batched = self.batched()
         patients, paths = patients_of(batched), {slide.path for slide in batched}
         # A slide that comes back under another patient's id shows that its patient is known too.
         patients |= patients_of(slide for slide in known if slide.path in paths)
-        if repeated := tuple(slide for slide in known if slide.patient in patients):
+        # Under noise later slides share their patient's budget, so only a bag that is in a batch already stays out.
+        if repeated := tuple(s for s in known if (s.path in paths if private else s.patient in patients)):
             self.store.append(SetAside(slides=repeated))
-        if ready := self._ready([slide for slide in known if slide.patient not in patients]):
+        if ready := self._ready(sorted(set(known) - set(repeated), key=lambda slide: (slide.slide_id, slide.patient))):
             batch = Batch(
                 number=max(self.store.last(Batch), self.store.last(TakenBack)) + 1,
                 task=task.name,
@@ -111,6 +128,7 @@ class BatchRegistry:
                 training=tuple(slide for slide in ready if not slide.is_validation(self.profile.seed)),
                 validation=tuple(slide for slide in ready if slide.is_validation(self.profile.seed)),
                 policy=self.profile.policy,
+                private=private,
             )
             self.store.put(batch, batch.number)
         gone = {(slide.slide_id, slide.patient) for slide in (*ready, *repeated)}
@@ -118,6 +136,8 @@ class BatchRegistry:
 
     def _ready(self, slides: Sequence[Slide]) -> list[Slide]:
         """The slides of the classes that the policy lets go."""
+        if self.profile.epsilon is not None:
+            return list(slides)
         classes = grouped(slides, "label")
         enough = {
             label: own
@@ -141,7 +161,29 @@ class BatchRegistry:
         self.store.put(self.progress().replace(heard=time.time(), **changes))
 
     def batched(self) -> list[Slide]:
-        return [slide for batch in self.store.all(Batch) for slide in (*batch.training, *batch.validation)]
+        return [slide for batch in self.store.all(Batch) for slide in batch.slides]
+
+    def at_home(self) -> list[Slide]:
+        """Every slide that the site holds under a label that the coordinator knows, each bag once."""
+        tasks = self.catalogue().tasks
+        waiting = (
+            slide
+            for pool in self._merged_pools()
+            if (task := find_task(tasks, pool.task)) and not self._misfit(pool.spec)
+            for slide in _read(task, pool.slides)
+        )
+        found: dict[tuple[str, str], Slide] = {}
+        for slide in (*self.batched(), *self.set_aside(), *waiting):
+            found.setdefault((slide.path, slide.task), slide)
+        return list(found.values())
+
+    def patients_used(self) -> set[str]:
+        """Those whom a release or the home model may have learned from."""
+        taken_back = (slide for record in self.store.all(TakenBack) for slide in record.batch.slides)
+        return patients_of([*self.batched(), *self.at_home(), *taken_back])
+
+    def set_aside(self) -> list[Slide]:
+        return [slide for record in self.store.all(SetAside) for slide in record.slides]
 
     def unknown_tasks(self) -> tuple[str, ...]:
         tasks = self.catalogue().tasks
@@ -165,8 +207,8 @@ class BatchRegistry:
         return self.store.get(Batch, number) or self.store.require(TakenBack, number).batch
 
     def spec(self) -> FeatureSpec | None:
-        newest = self.store.get(Batch, self.store.last(Batch))
-        return newest.spec if newest else None
+        newest = self.store.last(Batch) or self.store.last(TakenBack)
+        return self.batch(newest).spec if newest else None
 
     def take_back(self, number: int) -> Batch:
         with self.store.transaction():
@@ -176,6 +218,20 @@ class BatchRegistry:
             self.store.delete(Batch, number)
             self.store.put(TakenBack(batch=batch), number)
         return batch
+
+    def start_over(self, numbers: Iterable[int]) -> None:
+        """Take these batches back, and let their slides wait for new ones."""
+        for number in numbers:
+            with self.store.transaction():
+                if self.store.has(Batch, number):
+                    batch = self.take_back(number)
+                    self.add(batch.task, batch.slides, batch.spec)
+
+    def uncovered_releases(self) -> tuple[int, ...]:
+        held = self.store.keys("Model")  # By name, since the class would load PyTorch.
+        return tuple(
+            number for number in held if isinstance(number, int) and not self.store.has(PrivateRelease, number)
+        )
 
     def taken_back(self) -> tuple[int, ...]:
         return tuple(number for number in self.store.keys(TakenBack) if isinstance(number, int))
@@ -198,16 +254,15 @@ class BatchRegistry:
                         pool.task, label, len(slides), self._why_waiting(pool, task, label, slides, label in ready)
                     )
                 )
-        repeated = (slide for record in self.store.all(SetAside) for slide in record.slides)
-        for task_name, of_task in grouped(repeated, "task").items():
+        for task_name, of_task in grouped(self.set_aside(), "task").items():
             for label, slides in grouped(of_task, "label").items():
                 found.append(
-                    Withheld(task_name, label, len(slides), "set aside: their patients are already in a batch")
+                    Withheld(task_name, label, len(slides), "they serve at home only: their patients are in a batch")
                 )
         return found
 
     def _why_waiting(self, pool: Pool, task: Task | None, label: str, slides: Sequence[Slide], ready: bool) -> str:
-        if (patients := len(self._training_patients(slides))) < self.profile.min_patients:
+        if not ready and (patients := len(self._training_patients(slides))) < self.profile.min_patients:
             return f"{patients} training patients, and {self.profile.min_patients} are needed"
         if not ready:
             return f"they differ from what was taken back by fewer than {self.profile.min_patients} patients"

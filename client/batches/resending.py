@@ -20,9 +20,7 @@ class Resending:
     def __init__(self, store: Store, min_patients: int) -> None:
         self._store, self._min_patients = store, min_patients
         self._taken_back = [record.batch for record in store.all(TakenBack)]
-        self.patients = patients_of(
-            slide for batch in self._taken_back for slide in (*batch.training, *batch.validation)
-        )
+        self.patients = patients_of(slide for batch in self._taken_back for slide in batch.slides)
         sent = [record.members for record in store.all(SentCell)] if self.patients else []
         self._sent = [patients for patients in map(patients_in, sent) if not self.patients.isdisjoint(patients)]
         self._taken_back = [batch for batch in self._taken_back if not set(batch.cells()).isdisjoint(sent)]

@@ -5,7 +5,8 @@ A stage asks for the same embeddings and sketches several times, and a sketch ne
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -25,6 +26,10 @@ from fedslide.common.release.scorer import Scorer
 
 class _Rows(NamedTuple):
     values: Tensor
+
+    @classmethod
+    def of(cls, describe: Callable[[Slide], Tensor], slide: Slide) -> "_Rows":
+        return cls(describe(slide))
 
     @property
     def numbers(self) -> int:
@@ -46,16 +51,35 @@ class BagLoader:
     def bags(self, slides: Sequence[Slide]) -> Iterator[Bag]:
         return map(self.bag, slides)
 
+    def each(
+        self,
+        key: Hashable,
+        slides: Sequence[Slide],
+        describe: Callable[[Slide], Tensor],
+        holds: Callable[[Slide], bool],
+    ) -> Tensor:
+        """A row for each slide, worked out apart from all the others, and remembered if it `holds`."""
+        results, folder, rows = self._cache.results, str(self._folder), []
+        for slide in slides:
+            name = key, folder, slide.path
+            rows.append(results.fetch(name, partial(_Rows.of, describe, slide)).values)
+            if not (slide.path and holds(slide)):
+                results.forget(name)
+        return torch.stack(rows)
+
     def length(self, slide: Slide) -> int:
         return self._cache.length(self._located(slide))
 
     def sample(self, slide: Slide, choose: Choose, device: torch.device) -> Bag:
         return self._cache.sample(self._located(slide), choose, device)
 
-    def answers(self, scorer: Scorer, slides: Sequence[Slide]) -> "SlideAnswers":
+    def describers(self, scorer: Scorer) -> list[bytes]:
         if scorer not in self._describers:
             self._describers[scorer] = [hashlib.sha256(head.describer()).digest() for head in scorer.model.heads]
-        describers, paths = self._describers[scorer], tuple(map(self._located, slides))
+        return self._describers[scorer]
+
+    def answers(self, scorer: Scorer, slides: Sequence[Slide]) -> "SlideAnswers":
+        describers, paths = self.describers(scorer), tuple(map(self._located, slides))
 
         def descriptors(head: int) -> Tensor:
             """For the list as a whole, since rounding depends on which bags are stacked together."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import httpx
 
-from fedslide.client.daemon.folder import KEY, REQUEST, SiteFolder
+from fedslide.client.daemon.folder import REQUEST, SiteFolder
 from fedslide.common.daemon.identity import MOST_AHEAD, MOST_BEHIND, signed_headers
 from fedslide.common.exchange.joining import GREETING_PATH, Catalogue, Greeting, software
 
@@ -27,9 +27,7 @@ def greet(site: SiteFolder, timeout: float = 10) -> Catalogue:
             verify=ssl.create_default_context(cadata=site.invitation.authority), timeout=timeout
         ) as client:
             sent = time.time()
-            answer = client.get(
-                f"https://{address}{GREETING_PATH}", headers=signed_headers((site.path / KEY).read_bytes())
-            )
+            answer = client.get(f"https://{address}{GREETING_PATH}", headers=signed_headers(site.key))
             received = time.time()
     except httpx.HTTPError as error:
         raise _unreachable(address, error) from None

@@ -6,8 +6,9 @@ import sys
 import time
 from pathlib import Path
 
+from fedslide.client.batches.records import Trouble
 from fedslide.client.cohorts.slide import Slide
-from fedslide.client.daemon.folder import SiteFolder, Trouble
+from fedslide.client.daemon.folder import SiteFolder
 from fedslide.common.daemon.supervisor import start_logging
 from fedslide.common.runtime.errors import InputError
 from fedslide.common.storage.records import Record

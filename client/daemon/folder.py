@@ -1,6 +1,5 @@
 """A site's folder: making it, and finding things in it."""
 
-import hashlib
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,6 @@ from fedslide.common.runtime.errors import InputError
 from fedslide.common.storage.files import write_file
 from fedslide.common.storage.records import Record
 from fedslide.common.storage.store import Store
-from fedslide.common.sums.batches import Policy
 
 SIDE = "site"
 KEY, AUTHORITY, REQUEST, BAGS = "key", "authority.pem", "request.toml", "bags"
@@ -27,12 +25,6 @@ class Consent(Record):
     """The encoder that the operator has named. A coordinator's word is never enough for a folder or remote code."""
 
     encoder: str | None
-
-
-class Trouble(Record):
-    """The newest problem of one of the daemon's processes, for `status`."""
-
-    text: str
 
 
 class SiteFolder:
@@ -46,15 +38,15 @@ class SiteFolder:
         return self.store.require(Consent).encoder
 
     @property
-    def secret(self) -> str:
-        """For the noise that protects patients. The key never leaves the site, and neither does this."""
-        return hashlib.sha256(b"noise" + (self.path / KEY).read_bytes()).hexdigest()
+    def key(self) -> bytes:
+        return (self.path / KEY).read_bytes()
 
-    def change_policy(self, changes: Mapping[str, object]) -> Policy:
-        """It holds for the batches formed from now on."""
-        profile = Profile.from_user({**dict(self.registry.profile), **changes}, "The policy")
-        self.store.put(profile)
-        return profile.policy
+    def change_policy(self, changes: Mapping[str, object]) -> Profile:
+        """The budget and the pins hold from the next sum on, and the rest for the batches formed from now on."""
+        with self.store.transaction():
+            profile = Profile.from_user({**dict(self.store.require(Profile)), **changes}, "The policy")
+            self.store.put(profile)
+        return profile
 
     @property
     def expected(self) -> Origin:

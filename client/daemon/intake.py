@@ -29,7 +29,7 @@ class Added(NamedTuple):
     to_extract: bool
     already_there: int
     repeat_patients: int
-    """New slides of patients who are in a batch already. They are set aside."""
+    """New slides of patients who are in a batch already."""
     preview: Preview | None
 
 
@@ -46,7 +46,7 @@ def add_cohort(
     cohort = Cohort(data)
     if not cohort.has("patient_id") and not one_slide_per_patient:
         raise InputError(
-            f"{cohort.table.path} has no patient_id column, and the site's policy counts patients. "
+            f"{cohort.table.path} has no patient_id column, and privacy is promised to patients, not slides. "
             "Add the column or, if no patient has two slides, give --one-slide-per-patient."
         )
     with suppress(ContactError):  # The tasks as last heard will do.

@@ -39,10 +39,23 @@ def preview_of(site: SiteFolder, task: str, slides: Sequence[Slide], spec: Featu
         registry.add(task, slides, known or FeatureSpec(**dict(site.invitation.features), width=1))
         registry.form_batches(catalogue)
         batches = [batch for batch in registry.open_batches() if batch.number not in before]
+        profile, width = registry.profile, known.width if known else None
         sent = [
-            line for batch in batches for line in _lines(batch, registry.profile.policy, known.width if known else None)
+            line
+            for batch in batches
+            for line in (
+                _noised_lines(batch, profile.epsilon) if profile.epsilon else _lines(batch, profile.policy, width)
+            )
         ]
         return Preview(sent, registry.withheld())
+
+
+def _noised_lines(batch: Batch, epsilon: float) -> Iterator[Sending]:
+    training, validation = (len(patients_of(slides)) for slides in (batch.training, batch.validation))
+    cost = f"noised and masked, within each patient's ε of {epsilon:g}"
+    yield Sending(f"Counts, mean features and scatter: {cost}", training, "fixed by the classes and features, once")
+    yield Sending(f"Clipped gradients, and mean embeddings: {cost}", training, "the same, each round")
+    yield Sending(f"Validation scores: {cost}", validation, "under 1 kB, each stage")
 
 
 def _lines(batch: Batch, policy: Policy, width: int | None) -> Iterator[Sending]:
@@ -52,15 +65,14 @@ def _lines(batch: Batch, policy: Policy, width: int | None) -> Iterator[Sending]
         )
 
     patients = len(patients_of(batch.training))
-    noise = f" with noise of {policy.mean_noise:g}" if policy.mean_noise else ""
-    for label, count in batch.offer().patients.items():
-        yield Sending(f"{label}: its count, and its mean features{noise}", count, size(1, 1))
+    for label, count in batch.counts().items():
+        yield Sending(f"{label}: its count, and its mean features", count, size(1, 1))
         yield Sending(f"{label}: its mean embedding", count, "under 2 kB, once")
     rank, of_regions = policy.directions(patients), policy.directions(patients, of_regions=True)
     yield Sending(
         f"The scatter: {rank} directions of slides, and {of_regions} of regions",
         patients,
-        size(rank * policy.sketch_scatter, rank + of_regions),
+        size(rank, rank + of_regions),
     )
     yield Sending("Changes to the network's weights", patients, "the network's size, each round")
     yield Sending(

@@ -1,9 +1,11 @@
-"""`site run`: the SuperNode, the worker and the extractor, under one supervisor."""
+"""`site run`: the SuperNode, the worker, the extractor and the home model's process, under one supervisor."""
 
 import logging
 from pathlib import Path
 
-from fedslide.client.daemon.folder import SiteFolder, Trouble
+from fedslide.client.batches.records import Trouble
+from fedslide.client.daemon.folder import SiteFolder
+from fedslide.client.privacy.budget import open_counter
 from fedslide.common.daemon.state_folder import new_secret
 from fedslide.common.daemon.supervisor import Child, free_port, only_daemon, supervise
 
@@ -17,7 +19,9 @@ def run(folder: Path, device: str) -> None:
 
         choose_devices(device)
     with only_daemon(site.path):
-        site.store.delete(Trouble, "request")
+        open_counter(site.store, site.key)
+        for trouble in ("request", "bags"):
+            site.store.delete(Trouble, trouble)
         port, secret = free_port(), new_secret(site.path)
         log.info("The site %s is running.", site.registry.profile.name)
         children = [
@@ -26,5 +30,6 @@ def run(folder: Path, device: str) -> None:
                 "worker", "fedslide.client.daemon.worker", [site.path, port, secret, device], takes_down=["SuperNode"]
             ),
             Child("extractor", "fedslide.client.daemon.extractor", [site.path, device]),
+            Child("home model", "fedslide.client.daemon.home", [site.path, device]),
         ]
         supervise(site.path, children)

@@ -3,13 +3,17 @@
 import time
 from collections.abc import Iterator
 
-from fedslide.client.batches.records import Batch, Notices, Progress, Seal, TakenBack
+from fedslide.client.batches.records import Batch, Notices, Progress, Seal, TakenBack, Trouble
 from fedslide.client.daemon.extractor import EXTRACTING, Intake
-from fedslide.client.daemon.folder import SiteFolder, Trouble
+from fedslide.client.daemon.folder import SiteFolder
+from fedslide.client.home.basis import HomeSummary, is_stale
+from fedslide.client.privacy import standing
+from fedslide.client.privacy.standing import PeerStatus, Uncovered
 from fedslide.common.daemon.supervisor import daemon_is_running
 from fedslide.common.storage.records import Record
 
 HEARD_RECENTLY = 60
+MISSING_COUNTER = "The counter of privacy spending is missing. `fedslide site run` says what to do."
 
 
 class BatchStatus(Record):
@@ -34,6 +38,16 @@ class Status(Record):
     release: int
     stage: int | None
     round: int | None
+    epsilon: float | None
+    """Each patient's budget. None where the site has chosen no noise."""
+    epsilon_spent: float
+    """The most that any one patient has spent, on sums under noise."""
+    peers: tuple[PeerStatus, ...]
+    uncovered: Uncovered
+    uncovered_releases: tuple[int, ...]
+    """Those that this site holds, and that have sums without noise in them."""
+    home_patients: int | None
+    """In the home model. 0 where the site uses the release, and None until the model is up to date."""
     batches: tuple[BatchStatus, ...]
     waiting: tuple[WaitingStatus, ...]
     notices: tuple[str, ...]
@@ -52,6 +66,7 @@ def read_status(site: SiteFolder) -> Status:
         for intake in intakes
         if not intake.done
     ]
+    home, lost = store.get(HomeSummary), [MISSING_COUNTER] * standing.counter_is_missing(store, site.key)
     heard = time.time() - progress.heard < HEARD_RECENTLY or in_stage
     return Status(
         name=site.registry.profile.name,
@@ -61,10 +76,16 @@ def read_status(site: SiteFolder) -> Status:
         release=progress.release,
         stage=progress.stage if in_stage else None,
         round=progress.round if in_stage else None,
+        epsilon=site.registry.profile.epsilon,
+        epsilon_spent=standing.epsilon_spent(store, site.key),
+        peers=standing.peers_of(store),
+        uncovered=standing.uncovered(store),
+        uncovered_releases=site.registry.uncovered_releases(),
+        home_patients=None if is_stale(site.registry) or not home else home.patients,
         batches=tuple(_batches(site, progress)),
         waiting=tuple(waiting),
         notices=(store.get(Notices) or Notices()).texts,
-        problems=(*(trouble.text for trouble in store.all(Trouble)), *_left_out(intakes)),
+        problems=(*(trouble.text for trouble in store.all(Trouble)), *lost, *_left_out(intakes)),
     )
 
 
@@ -89,7 +110,7 @@ def _batches(site: SiteFolder, progress: Progress) -> Iterator[BatchStatus]:
             state = f"in release {seal.release}"
         else:
             state = f"in stage {progress.stage}" if batch.number in progress.batches else "waiting for a stage"
-        yield BatchStatus(number=batch.number, task=batch.task, patients=batch.offer().patients, state=state)
+        yield BatchStatus(number=batch.number, task=batch.task, patients=batch.counts(), state=state)
     for index, batch in enumerate(record.batch for record in site.store.all(TakenBack)):
         state = "taken back" if index < progress.told_taken_back else "taken back; the coordinator has yet to hear"
-        yield BatchStatus(number=batch.number, task=batch.task, patients=batch.offer().patients, state=state)
+        yield BatchStatus(number=batch.number, task=batch.task, patients=batch.counts(), state=state)

@@ -5,8 +5,9 @@ import sys
 import time
 from pathlib import Path
 
+from fedslide.client.batches.records import Trouble
 from fedslide.client.daemon.contact import ContactError, greet
-from fedslide.client.daemon.folder import AUTHORITY, KEY, SiteFolder, Trouble
+from fedslide.client.daemon.folder import AUTHORITY, KEY, SiteFolder
 from fedslide.common.daemon.supervisor import become, start_logging
 from fedslide.common.exchange.flower_private import tune_node
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from flwr.app import Context, Error, Message
 
+from fedslide.client.batches.records import Trouble
 from fedslide.client.cohorts.cache import Cache
-from fedslide.client.daemon.folder import SiteFolder, Trouble
+from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.exchange.app import build_client_app
 from fedslide.client.exchange.site import Site
 from fedslide.common.daemon.supervisor import start_logging
@@ -33,7 +34,7 @@ def main(folder: Path, port: int, secret_file: Path, device: str) -> None:
         site.store.put(Trouble(text=f"At {when} a request failed: {type(error).__name__}: {error}"), "request")
 
     app = build_client_app(
-        Site(site.store, METHODS, Cache(), choose_devices(device)[0], site.secret, site.path), note_trouble
+        Site(site.store, METHODS, Cache(), choose_devices(device)[0], site.key, site.path), note_trouble
     )
 
     def answer(message: Message, context: Context) -> Message:

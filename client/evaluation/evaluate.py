@@ -13,7 +13,7 @@ from fedslide.client.answers.models import open_model
 from fedslide.client.answers.outputs import write_answers
 from fedslide.client.cohorts.cohort import Cohort
 from fedslide.client.cohorts.labels import resolve_labels
-from fedslide.client.cohorts.slide import Slide, patients_of
+from fedslide.client.cohorts.slide import Slide
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.evaluation.measures import Cases, measure
 from fedslide.client.evaluation.report import Evaluation, write_report
@@ -41,20 +41,22 @@ def evaluate(
 ) -> Evaluation:
     """Score a model on the cohort `data`, and write a report to the folder `out`.
 
-    Slides that give no answer are left out. If `model` is a site's folder, so are the patients in its batches.
+    Slides that give no answer are left out. If `model` is a site's folder, so are the patients that it holds.
     """
     if seed < 0:
         raise InputError("--seed must be 0 or more.")
     cohort, chosen_device = Cohort(Path(data)), choose_devices(device)[0]
-    release, allowed_encoder = open_model(Path(model))
+    release, allowed_encoder = open_model(Path(model), chosen_device)
     slides = resolve_labels(cohort.slides(cohort.column(site_column, "site")), release.tasks)
-    seen = patients_of(SiteFolder(Path(model)).registry.batched()) if Path(model).is_dir() else set()
+    seen = SiteFolder(Path(model)).registry.patients_used() if Path(model).is_dir() else set()
     left_out = {
-        slide.slide_id: "Its patient is in one of this site's batches." for slide in slides if slide.patient in seen
+        slide.slide_id: "This site holds its patient, and has learned from them."
+        for slide in slides
+        if slide.patient in seen
     }
     if len(left_out) == len(slides):
         raise InputError(
-            f"All the patients in {data} are in this site's batches. Evaluate on patients that it never sent."
+            f"All the patients in {data} are in this site's batches or home model. Evaluate on patients never added."
         )
     slides = cohort.with_files(
         [slide for slide in slides if slide.patient not in seen], from_pixels=encoder is not None

@@ -1,5 +1,7 @@
 """Checks on what the coordinator sends, before a site works on any of it."""
 
+import math
+
 import torch
 
 from fedslide.common.encoders.feature_spec import FeatureSpec
@@ -36,11 +38,27 @@ def check_request(request: messages.Request, spec: FeatureSpec | None, methods: 
         if model := request.candidate:
             model.check()
             _check_method(model.method, Settings(), methods)
+        if request.noise:
+            _check_noise(request, request.noise)
         if spec:
             if model and model.spec.width != spec.width:
                 raise ValueError("the model is for features of another width")
             for wanted in request.sums:
                 wanted.check_request(spec.width)
+
+
+def _check_noise(request: messages.Collect, noise: messages.Noise) -> None:
+    if not 0 < 8 * math.prod(request.shape) <= limits.MESSAGE_BYTES:
+        raise ValueError("its sum is too large")
+    if not len(noise.fractions) == len(request.batches) == len(set(request.batches)):
+        raise ValueError("its batches and their shares do not match")
+    if request.candidate and request.candidate.classes != noise.classes:
+        raise ValueError("its classes are not its model's")
+    for part in ("key", "identity"):
+        if len({getattr(peer, part) for peer in noise.peers}) < len(noise.peers):
+            raise ValueError("it names a site twice")
+    for peer in noise.peers:
+        peer.check()
 
 
 def _check_method(name: str, settings: Settings, methods: Methods) -> None:

@@ -1,24 +1,20 @@
 """A batch's cohort statistics."""
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from fedslide.client.batches.records import Batch
 from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.cohorts.patients import patient_weights
-from fedslide.client.cohorts.slide import Slide, grouped, patients_of
+from fedslide.client.cohorts.slide import grouped, patients_of
 from fedslide.common.bags import in_groups
-from fedslide.common.runtime.seeds import derive_seed
 from fedslide.common.sums.batches import Policy
 from fedslide.common.sums.scatter import Scatter
 from fedslide.common.sums.sketch import sketches_of
 from fedslide.common.sums.statistics import BatchStatistics
 
 
-def describe(batch: Batch, loader: BagLoader, matrix: Tensor, policy: Policy, secret: str) -> BatchStatistics:
+def describe(batch: Batch, loader: BagLoader, matrix: Tensor, policy: Policy) -> BatchStatistics:
     classes = grouped(batch.training, "label")
     width = len(matrix)
     region_sum = torch.zeros(width, width, dtype=torch.float64)
@@ -46,15 +42,9 @@ def describe(batch: Batch, loader: BagLoader, matrix: Tensor, policy: Policy, se
 
     def summed(descriptors: list[Tensor], rank: int) -> tuple[Tensor, Scatter]:
         residuals = torch.cat([patients - patients.mean(0) for patients in descriptors])
-        scatter = Scatter.cut(residuals, rank, sum(counts))
-        spreads = (policy.mean_noise * (scatter.mean_variance / count) ** 0.5 for count in counts)
-        noise = [
-            _noise(secret, slides, residuals.shape[1], spread)
-            for slides, spread in zip(classes.values(), spreads, strict=True)
-        ]
-        return torch.stack([patients.mean(0) for patients in descriptors]) + torch.stack(noise), scatter
+        return torch.stack([patients.mean(0) for patients in descriptors]), Scatter.cut(residuals, rank, sum(counts))
 
-    sketch_means, sketch_scatter = summed(sketches, policy.directions(distinct) if policy.sketch_scatter else 0)
+    sketch_means, sketch_scatter = summed(sketches, policy.directions(distinct))
     mean_rows, slide_scatter = summed(means, policy.directions(distinct))
     return BatchStatistics(
         task=batch.task,
@@ -66,12 +56,4 @@ def describe(batch: Batch, loader: BagLoader, matrix: Tensor, policy: Policy, se
         slide_scatter=slide_scatter,
         region_scatter=Scatter.of_products(region_sum, policy.directions(distinct, of_regions=True), sum(counts)),
         patch_variance=patch_sum / sum(counts) if batch.spec.patches else None,
-        mean_noise=policy.mean_noise,
     )
-
-
-def _noise(secret: str, slides: Sequence[Slide], width: int, spread: float) -> Tensor:
-    """Asking again gives the same noise. Another spread gives another draw: one draw at two scales would cancel."""
-    rounded, patients = f"{spread:.2g}", sorted(patients_of(slides))
-    rng = np.random.default_rng([derive_seed(secret, part, width, rounded, *patients) for part in range(4)])
-    return float(rounded) * torch.from_numpy(rng.standard_normal(width, np.float32))

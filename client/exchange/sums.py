@@ -1,19 +1,25 @@
 """The one place where a site computes a sum."""
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from fedslide.client.batches.records import Batch, Cell, Profile, cell_of
+from fedslide.client.cohorts.apart import NOBODY, Apart
 from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.cohorts.patients import patient_means
 from fedslide.client.cohorts.slide import Slide
 from fedslide.client.exchange.statistics import describe
+from fedslide.client.privacy.gate import NeedsNoiseError
 from fedslide.client.privacy.groups import validation_groups
+from fedslide.client.privacy.noising import Parts
 from fedslide.client.training.local import Trainer
-from fedslide.common.exchange.messages import Collect
+from fedslide.common.exchange.messages import Collect, UnusableError
 from fedslide.common.model import Model
 from fedslide.common.release.scorer import Scorer
 from fedslide.common.storage.store import Store
@@ -29,12 +35,49 @@ class Summing:
     """The work on one request."""
 
     def __init__(
-        self, request: Collect, store: Store, loader: BagLoader, trainer: Trainer, device: torch.device, secret: str
+        self, request: Collect, store: Store, loader: BagLoader, trainer: Trainer, device: torch.device
     ) -> None:
-        self._store, self._loader, self._trainer, self._device, self._secret = store, loader, trainer, device, secret
+        self._store, self._loader, self._trainer, self._device = store, loader, trainer, device
         self._request, self._profile = request, store.require(Profile)
+        self.unreadable: dict[str, str] = {}
         self._candidate = Scorer(request.candidate, device) if request.candidate else None
         self._release = Scorer(store.require(Model, request.against), device) if request.against else None
+
+    def parts(self, width: int) -> Parts:
+        """For a sum under noise. Whether it fails may not depend on who is here, since a refusal would tell."""
+        request, apart = self._request, Apart(self._store, self._loader, width)
+        (wanted,), noise = request.sums, request.noise
+        assert noise and isinstance(wanted, Sum)
+        classes = {name: label for label, name in enumerate(noise.classes)}
+        # A blank slide goes first, so that a request which cannot be worked out fails even at a site with no one.
+        slides, labels, fractions = [NOBODY], [0], [0.0]
+        for name, fraction in zip(request.batches, noise.fractions, strict=True):
+            if name.site == self._profile.name and (batch := self._store.get(Batch, name.number)):
+                for slide in batch.validation if wanted.over == Over.VALIDATION else batch.training:
+                    if (label := classes.get(slide.class_name)) is not None:
+                        slides.append(slide)
+                        labels.append(label)
+                        fractions.append(fraction)
+        candidate, release = (
+            apart.answers(each, slides) if each else None for each in (self._candidate, self._release)
+        )
+        given = Slides(apart.bags(slides), None, torch.tensor(labels), candidate, release, partial(apart.rows, slides))
+        try:
+            factors = wanted.factors(given)
+            if wanted.over == Over.CLASS:
+                factors = [(one_hot(given.labels, len(classes)), factors[0][1])]
+            if sum(left.shape[1] * right.shape[1] for left, right in factors) != math.prod(request.shape):
+                raise ValueError("its sum is not of the shape that it states")
+        except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+            raise UnusableError(f"The coordinator's request is unusable: {error!r}.") from error
+        self.unreadable = apart.unreadable
+        rows = [row for row, slide in enumerate(slides) if row and slide.path not in apart.unreadable]
+        kept = torch.tensor(rows, dtype=torch.long)
+        return Parts(
+            [slides[row] for row in rows],
+            [fractions[row] for row in rows],
+            [(left[kept], right[kept]) for left, right in factors],
+        )
 
     def subtotals(self, wanted: AnySum[Any]) -> Iterator[Summed]:
         if isinstance(wanted, WeightChange):
@@ -49,12 +92,14 @@ class Summing:
         else:
             for name in self._request.batches:
                 if name.site == self._profile.name:
-                    yield from self._of_batch(wanted, self._store.require(Batch, name.number))
+                    if (batch := self._store.require(Batch, name.number)).private:
+                        raise NeedsNoiseError
+                    yield from self._of_batch(wanted, batch)
 
     def _of_batch(self, wanted: AnySum[Any], batch: Batch) -> Iterator[Summed]:
         if isinstance(wanted, CohortStatistics):
             matrix, policy = wanted.sketch_matrix.to(self._device), batch.policy or self._profile.policy
-            yield describe(batch, self._loader, matrix, policy, self._secret), batch.cells()
+            yield describe(batch, self._loader, matrix, policy), batch.cells()
             return
         assert isinstance(wanted, Sum)
         slides, terms = batch.training, self._terms(wanted, batch.training, batch.task)
@@ -66,7 +111,9 @@ class Summing:
         classes = self._candidate.model.classes if self._candidate else ()
         labels = torch.tensor([classes.index(slide.class_name) for slide in slides if classes])
         answers = (self._loader.answers(each, slides) if each else None for each in (self._candidate, self._release))
-        return wanted.terms(Slides(self._loader.bags(slides), task, labels, *answers)).view(len(slides), *wanted.shape)
+        candidate, release = answers
+        bags, rows = self._loader.bags(slides), partial(Apart(self._store, self._loader, 1).rows, slides)
+        return wanted.terms(Slides(bags, task, labels, candidate, release, rows)).view(len(slides), *wanted.shape)
 
 
 def _subtotal(wanted: Sum, slides: Sequence[Slide], terms: Tensor, task: str | None) -> Subtotal:

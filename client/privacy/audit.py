@@ -15,6 +15,8 @@ class AuditEntry(Record):
     size: int
     patients: int
     sha256: str
+    epsilon_spent: float | None = None
+    """For a sum under noise: the most that any of its patients had spent after it."""
     link: str | None = None
     """None for an entry from before entries were chained. The next link covers it."""
 
@@ -33,13 +35,20 @@ class Audit(NamedTuple):
 
 
 def _link(before: str, entry: AuditEntry) -> str:
-    return hashlib.sha256(
-        json.dumps([before, entry.time, entry.kind, entry.size, entry.patients, entry.sha256]).encode()
-    ).hexdigest()
+    fields = [before, entry.time, entry.kind, entry.size, entry.patients, entry.sha256]
+    fields += [] if entry.epsilon_spent is None else [entry.epsilon_spent]
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 
-def record(store: Store, kind: str, size: int, patients: int, sha256: str) -> None:
-    entry = AuditEntry(time=time.time(), kind=kind, size=size, patients=patients, sha256=sha256)
+def record(store: Store, kind: str, data: bytes, patients: int, epsilon_spent: float | None = None) -> None:
+    entry = AuditEntry(
+        time=time.time(),
+        kind=kind,
+        size=len(data),
+        patients=patients,
+        sha256=hashlib.sha256(data).hexdigest(),
+        epsilon_spent=epsilon_spent,
+    )
     with store.transaction():
         head = store.get(AuditHead)
         if head is None:

@@ -9,11 +9,12 @@ from fedslide.client.batches.registry import BatchRegistry
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.training.replay_buffer import ReplayBuffer
 from fedslide.client.training.sampling import replay_schedule, schedule
-from fedslide.client.training.step import RoundState, SiteStep
+from fedslide.client.training.step import SiteStep
 from fedslide.client.training.training_set import TrainingSet
 from fedslide.common.exchange.messages import TrainingPlan, UnusableError
 from fedslide.common.methods.class_buffer import ClassBuffer
 from fedslide.common.methods.protocol import Method, Methods
+from fedslide.common.methods.step import RoundState
 from fedslide.common.networks.descent import Descent
 from fedslide.common.networks.sampling import regions_per_bag
 from fedslide.common.networks.schedule import learning_rate
@@ -50,7 +51,7 @@ class Trainer:
         registry, store = self._registry, self._registry.store
         plan = store.require(TrainingPlan)
         batches = [registry.open_batch(number) for number in plan.batches]
-        sealed = [registry.batch(seal.batch) for seal in store.all(Seal)]
+        sealed = [registry.batch(seal.batch) for seal in store.all(Seal) if seal.buffered]
         self._trained_on = [cell for batch in (*batches, *sealed) for cell in batch.cells()]
         untrained = build_network(plan.architecture, len(plan.classes))
         lesson = self._replay.lesson(batches, untrained, plan.classes, plan.settings, plan.seed)

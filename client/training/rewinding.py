@@ -26,7 +26,7 @@ class Rewinder:
     def reopen(self, seals: Sequence[Seal]) -> None:
         if seals:
             with self.store.transaction():
-                self.replay.forget([self.registry.batch(seal.batch) for seal in seals])
+                self.replay.forget([self.registry.batch(seal.batch) for seal in seals if seal.buffered])
                 for seal in seals:
                     self.store.delete(Seal, seal.batch)
 

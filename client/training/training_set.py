@@ -10,11 +10,12 @@ from fedslide.client.batches.records import Profile
 from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.cohorts.slide import Slide
 from fedslide.client.training.sampling import ReplaySource
-from fedslide.client.training.stand_ins import StandIns
 from fedslide.common.bags import Bag
 from fedslide.common.exchange.messages import TrainingPlan
 from fedslide.common.methods.class_buffer import ClassBuffer
 from fedslide.common.methods.protocol import Kept
+from fedslide.common.methods.stand_ins import StandIns
+from fedslide.common.methods.step import as_shares
 from fedslide.common.networks.learner import Learner
 from fedslide.common.networks.sampling import pick
 
@@ -33,7 +34,7 @@ class TrainingSet:
         device: torch.device,
     ) -> None:
         """`kept` gives its tensors on the device."""
-        self.kept = kept
+        self.kept, self.settings = kept, plan.settings
         self.plan, self.slides, self.device = plan, slides, device
         self._loader, self._means = loader, dict[int, Bag]()
         self.learner = Learner(plan.architecture, len(plan.classes), plan.text_width).to(device)
@@ -75,7 +76,3 @@ class TrainingSet:
         variation = self.plan.population.variation.values() if self.plan.population else ()
         scatter = sum(part.slides.directions.numel() + part.regions.directions.numel() for part in variation)
         return stored + scatter + 2 * sum(parameter.numel() for parameter in self.learner.parameters())
-
-
-def as_shares(counts: np.ndarray) -> np.ndarray:
-    return np.asarray(counts / max(counts.sum(), 1e-9))

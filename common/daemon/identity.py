@@ -50,9 +50,23 @@ def canonical(pem: str) -> str:
     return _pem(_public(pem))
 
 
+def sign(key: bytes, data: bytes) -> bytes:
+    return _private(key).sign(data, SIGNING)
+
+
+def check_signature(pem: str, data: bytes, signature: bytes) -> None:
+    """Raises ValueError. A key has one spelling, so that one site cannot pass for two."""
+    try:
+        _public(pem).verify(signature, data, SIGNING)
+    except InvalidSignature:
+        raise ValueError("a key is not signed by its site") from None
+    if pem != canonical(pem):
+        raise ValueError("a site's identity is misspelled")
+
+
 def signed_headers(key: bytes) -> dict[str, str]:
     now = datetime.now(UTC).isoformat()
-    signature = _private(key).sign(now.encode(), SIGNING)
+    signature = sign(key, now.encode())
     return {
         KEY_HEADER: b64encode(public_key_of(key).encode()).decode(),
         SIGNATURE_HEADER: b64encode(signature).decode(),

@@ -11,6 +11,8 @@ from torch import Tensor
 from fedslide.common.exchange.joining import Catalogue
 from fedslide.common.model import Model
 from fedslide.common.networks.classifier import Architecture
+from fedslide.common.privacy.accountant import Epsilon
+from fedslide.common.privacy.masks import Peer, SignedKey
 from fedslide.common.runtime import limits
 from fedslide.common.runtime.errors import NotInstalledError
 from fedslide.common.settings import Settings
@@ -18,7 +20,7 @@ from fedslide.common.storage.records import Record
 from fedslide.common.storage.tensor_records import WITH_KIND, TensorRecord, one_of
 from fedslide.common.sums.batches import BatchName, Offer
 from fedslide.common.sums.population import Population
-from fedslide.common.sums.protocol import AnySum, Subtotal
+from fedslide.common.sums.protocol import AnySum, Over, Subtotal, Sum
 from fedslide.common.sums.statistics import BatchStatistics
 from fedslide.common.sums.table import SUMS
 from fedslide.common.tasks.task import ClassName, Text
@@ -42,6 +44,8 @@ class Fault(IntEnum):
     POLICY = 101
     UNUSABLE = 102
     TAKEN_BACK = 103
+    NEEDS_NOISE = 104
+    STALE_KEY = 105
 
 
 class Request(TensorRecord):
@@ -65,6 +69,8 @@ class Poll(Request):
     """The coordinator's newest release. A site holds a later one only if the coordinator was restored from a copy."""
     notices: tuple[Annotated[str, Field(max_length=1000)], ...] = Field(default=(), max_length=limits.OFFERS)
     """For this site's operator: what of theirs is held, and why."""
+    start_over: tuple[int, ...] = ()
+    """Batches whose slides are to be offered again with their counts, now that no site asks for noise."""
 
 
 class Announcement(Reply):
@@ -74,6 +80,7 @@ class Announcement(Reply):
     taken_back: tuple[PositiveInt, ...] = Field(max_length=limits.OFFERS)
     unknown_tasks: tuple[Text, ...] = Field(max_length=limits.OFFERS)
     """Tasks that the site has slides for, and that the coordinator has not defined."""
+    epsilon: Epsilon | None = None
 
 
 class TrainingPlan(Request):
@@ -101,20 +108,60 @@ class TrainingPlan(Request):
         return 0 if self.prototypes is None else self.prototypes.shape[1]
 
 
+class KeyQuery(Request):
+    message_type = "query.key"
+
+
+class Key(Reply):
+    signed: SignedKey
+
+
+class Noise(Record):
+    """What makes a request private. A site keeps to its patients' budgets whatever this says."""
+
+    stage: PositiveInt
+    round: NonNegativeInt = 0
+    """Those two are for the site's status."""
+    deviation: float = Field(ge=1e-6, le=1e9)
+    """On each entry of the total, at least."""
+    fractions: tuple[Annotated[float, Field(ge=0, le=1)], ...]
+    """For each batch, the most that a patient is to spend of what they have left."""
+    classes: tuple[ClassName, ...] = Field(min_length=1, max_length=limits.CLASSES)
+    peers: tuple[Peer, ...] = Field(max_length=limits.OFFERS)
+    """The sites in the sum, with the receiving one."""
+
+
 class Collect(Request):
     """The one request for anything that is computed from patients."""
 
     message_type = "query.collect"
     sums: tuple[Annotated[AnySum[Any], one_of(SUMS, "sum"), WITH_KIND], ...] = Field(min_length=1, max_length=16)
     batches: tuple[BatchName, ...]
-    """Whose training patients are summed over. Validation patients are those of the candidate's batches."""
+    """Whose training patients are summed over. Without noise, validation patients are the candidate's batches'."""
     candidate: SharedModel | None = None
     against: NonNegativeInt = 0
     """The release to compare the candidate with, or 0."""
+    noise: Noise | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the total under noise, where there is one bounded sum. One by class has a row for each."""
+        (wanted,) = self.sums
+        if not (self.noise and isinstance(wanted, Sum)):
+            raise ValueError("its sum bounds no patient's part")
+        return (len(self.noise.classes), *wanted.shape) if wanted.over == Over.CLASS else wanted.shape
 
 
 class Subtotals(Reply):
     of_sums: tuple[tuple[Subtotal | BatchStatistics, ...], ...]
+
+
+class Masked(Reply):
+    """A site's part of a total, with its noise and under its masks."""
+
+    words: Tensor
+    """64-bit, wrapping, in units of `GRID` times the noise's deviation."""
+    noise_share: float = Field(gt=0, le=1)
 
 
 class Release(Request):

@@ -47,10 +47,11 @@ class ClosedFormHead(Head):
     def fit(cls, stage: Fitting) -> Self:
         batches, matrix = stage.statistics(), _matrix(stage)
         sites = [name.site for name in batches]
-        return cls.solve(matrix, sum_moments(sites, list(batches.values()), stage.classes, matrix, stage.settings))
+        moments = sum_moments(sites, list(batches.values()), stage.classes, matrix, stage.settings)
+        return cls.solve(matrix, moments).to_share()
 
     @classmethod
-    def solve(cls, matrix: Tensor, moments: Moments) -> Self:
+    def solve(cls, matrix: Tensor, moments: Moments, **fields: object) -> Self:
         """With an allowance for each class.
 
         A class mean carries the marks of the hospitals that it came from, and so lies further from a new hospital's
@@ -76,8 +77,15 @@ class ClosedFormHead(Head):
             gain = moments.greatest_margin / margin
         weight, bias = gain * weight, gain * bias
         bias += 0 if moments.priors is None else moments.priors
-        kept = moments.replace(scatter=moments.scatter.within(DIRECTIONS_KEPT))
-        return cls(matrix=matrix, moments=kept, weight=weight.float(), bias=bias.float())
+        return cls(matrix=matrix, moments=moments, weight=weight.float(), bias=bias.float(), **fields)
+
+    def to_share(self) -> Self:
+        """The scatter's rows are the sites' own, one after another. Its leading directions show only their total."""
+        scatter = self.moments.scatter
+        products = scatter.directions @ scatter.directions.T if len(scatter.directions) <= DIRECTIONS_KEPT else None
+        if products is not None and (products - products.diag().diag()).abs().sum() <= 1e-3 * products.trace():
+            return self  # It is so already, and an exported file should be the release to the byte.
+        return self.replace(moments=self.moments.replace(scatter=scatter.leading(DIRECTIONS_KEPT)))
 
     def describe(self, bags: Iterable[Bag]) -> Tensor:
         return sketches_of(bags, self.matrix)
@@ -139,4 +147,4 @@ class ClosedFormHead(Head):
                 shrinkage=max(moments.shrinkage, LEAST_ADAPTED_SHRINKAGE),
             ),
         )
-        return adapted, 0
+        return adapted.to_share(), 0

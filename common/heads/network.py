@@ -22,7 +22,7 @@ LAST_LAYER = ("head_weight", "head_bias")
 
 
 class NetworkHead(Network, Head):
-    kind, usual_share = "network", 0.2
+    kind, usual_share, budget_share = "network", 0.2, 0.045
 
     @classmethod
     def fit(cls, stage: Fitting) -> Self:
@@ -82,6 +82,8 @@ class NetworkHead(Network, Head):
 
 
 class NearestMeanHead(NetworkHead):
+    budget_share = 0
+
     @classmethod
     def fit(cls, stage: Fitting) -> Self:
         """A network that has weights of its own is trained first."""

@@ -15,11 +15,12 @@ from fedslide.common.runtime.errors import InputError
 from fedslide.common.settings import Settings
 from fedslide.common.storage.tensor_records import Kinded, TensorRecord
 from fedslide.common.sums.batches import BatchName
-from fedslide.common.sums.protocol import AnySum, Sum
+from fedslide.common.sums.protocol import AnySum, Sum, Total
 from fedslide.common.sums.statistics import BatchStatistics
 from fedslide.common.tasks.task import ClassName
 
 R = TypeVar("R", bound=TensorRecord)
+H = TypeVar("H", bound="Head")
 
 
 class Fitting(Protocol):
@@ -52,6 +53,26 @@ class Fitting(Protocol):
         """`[classes, width]`: the sums over every patient so far, under a head that has a network."""
 
 
+class NoisedFitting(Fitting, Protocol):
+    """The coordinator, in a stage under noise. Its statistics and counts are noised ones."""
+
+    patients: Tensor
+    """`[classes]`: the training patients so far."""
+    newcomers: Tensor
+    """`[classes]`: those for whom this is the first stage under noise."""
+    count_noise: float
+    """The standard deviation of a class's count."""
+
+    def earlier(self, kind: type[H]) -> H | None:
+        """The last release's head of that kind."""
+
+    def total(self, wanted: Sum, share: float, rehearsed: float = 0) -> Total:
+        """Over the stage's patients, for that much of a head's `budget_share`.
+
+        With `rehearsed`, earlier patients take part too, for that share of what they may spend in this stage.
+        """
+
+
 @dataclass(frozen=True)
 class Shots:
     """A hospital's own few labelled slides, to adapt a head to."""
@@ -75,6 +96,8 @@ class Head(Kinded):
 
     usual_share: ClassVar[float] = 0.5
     """Its weight among other heads, until validation patients say otherwise."""
+    budget_share: ClassVar[float] = 0.1
+    """Under noise, what its sums cost a patient, relative to the stage's other parts."""
 
     @classmethod
     def sums(cls, stage: Fitting) -> Sequence[AnySum[Any]]:
@@ -109,6 +132,10 @@ class Head(Kinded):
     def fits(self, classes: int, features: int) -> bool:
         """Whether it has the shapes for these. One that was read from a file or a message may not."""
         return self.scores(self.describe([Bag(torch.ones(1, features))])).shape == (1, classes)
+
+    def to_share(self) -> Self:
+        """Without any one site's statistics, and scoring the same."""
+        return self
 
     def to_score(self) -> Self:
         """Without anything that serves only to adapt it."""

@@ -25,6 +25,9 @@ class FedSlide(Method):
     supplies = (TEXT_PROTOTYPES, STAND_INS)
     buffer = BuRo()
 
+    def has_bounded_network(self) -> bool:
+        return True
+
     def rehearsal_share(self, settings: Settings) -> float:
         return settings.rehearsal_share if settings.buffer_regions else 0
 

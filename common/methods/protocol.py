@@ -8,6 +8,8 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from fedslide.common.bags import Bag
+from fedslide.common.heads.closed_form import ClosedFormHead
+from fedslide.common.heads.linear import LinearHead
 from fedslide.common.heads.network import NetworkHead
 from fedslide.common.heads.protocol import Head
 from fedslide.common.methods.class_buffer import ClassBuffer
@@ -119,6 +121,19 @@ class Method:
     supplies: Sequence[Supply] = ()
     buffer: Buffer = Buffer()
 
+    def heads_under_noise(self) -> Sequence[type[Head]]:
+        """Those that it fits where a site asks for noise, or none if it cannot bound a patient's part.
+
+        The closed-form head needs each site's own scatter, so the linear one takes its place.
+        """
+        if any(issubclass(head, NetworkHead) for head in self.heads) and not self.has_bounded_network():
+            return ()
+        return [LinearHead if head is ClosedFormHead else head for head in self.heads]
+
+    def has_bounded_network(self) -> bool:
+        """Whether its network can do without local steps: it has no weights, or its loss can run on stand-ins alone."""
+        return False
+
     def loss(self, step: Step) -> Tensor:
         raise NotImplementedError
 
@@ -139,3 +154,4 @@ class Method:
 
 
 Methods = Mapping[str, Method]
+UNBOUNDED = "cannot bound one patient's part in what its sites send, and so cannot run under noise"

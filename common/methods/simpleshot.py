@@ -7,3 +7,6 @@ from fedslide.common.methods.protocol import Method
 class SimpleShot(Method):
     network = "pooling"
     heads = (NearestMeanHead,)
+
+    def has_bounded_network(self) -> bool:
+        return True

@@ -84,6 +84,10 @@ class Classifier(nn.Module):
         )
         return self.output(slides, slides[:, None])
 
+    def last_norm(self) -> nn.LayerNorm | None:
+        """One whose output is the slide embedding. Under noise, sites train it along with the last layer."""
+        return None
+
     def magnified(self, rows: Tensor) -> Tensor:
         return (rows - self.centre) * self.architecture.gain if self.architecture.centre else rows
 

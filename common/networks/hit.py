@@ -114,6 +114,9 @@ class HIT(Classifier):
     def sizes(cls, spec: FeatureSpec, width: int | None) -> tuple[int, int]:
         return super().sizes(spec, width)[0], spec.patches
 
+    def last_norm(self) -> nn.LayerNorm:
+        return self.norm
+
     def forward(self, stack: Stack, wanted: Pass = PLAIN) -> Output:
         """The last layer is computed only for the tokens asked for, which saves most of its cost."""
         embedded = self.embed(self.magnified(stack.regions)).relu()

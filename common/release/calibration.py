@@ -60,7 +60,7 @@ def added_up(subtotals: Sequence[Subtotal]) -> Tensor:
     return torch.stack([subtotal.total for subtotal in subtotals]).sum(0)
 
 
-def _less_an_error(accuracy: float, patients: float) -> float:
+def less_an_error(accuracy: float, patients: float) -> float:
     """Wilson's lower bound, at one standard error. The lowest of many thresholds to pass has usually passed by luck."""
     error = math.sqrt(max(accuracy * (1 - accuracy), 0) / patients + 1 / (2 * patients) ** 2)
     return (accuracy + 1 / (2 * patients) - error) / (1 + 1 / patients)
@@ -74,7 +74,7 @@ def fit_thresholds(tallies: Sequence[Subtotal], settings: Settings, has_shapes: 
     answers, right, far, *_ = (part.double().flip(0).cumsum(0).flip(0).tolist() for part in Tally.of(added_up(tallies)))
     # Of the thresholds that reach the stated accuracy, the lowest that does so by a standard error, or else the safest.
     assured = {
-        edge: min(_less_an_error(correct / count, count), settings.stated_accuracy)
+        edge: min(less_an_error(correct / count, count), settings.stated_accuracy)
         for edge, count, correct in zip(PROBABILITY_EDGES, answers, right, strict=True)
         if edge >= LOWEST_THRESHOLD and count and correct >= settings.stated_accuracy * count - 1e-6
     }

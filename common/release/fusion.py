@@ -20,6 +20,10 @@ class Fusion(Record):
     def usual(cls, heads: Sequence[Head]) -> Self:
         return cls(shares=tuple(head.usual_share / sum(each.usual_share for each in heads) for head in heads))
 
+    @classmethod
+    def of(cls, weights: Sequence[float]) -> Self:
+        return cls(shares=tuple(weight / sum(weights) for weight in weights), temperature=1 / sum(weights))
+
     @property
     def weights(self) -> list[float]:
         return [share / self.temperature for share in self.shares]

@@ -11,6 +11,7 @@ from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.heads.protocol import Head
 from fedslide.common.heads.table import HEADS
 from fedslide.common.networks.table import Network
+from fedslide.common.privacy.accountant import Promise
 from fedslide.common.release.abstention import Thresholds
 from fedslide.common.release.familiarity import TaskShape
 from fedslide.common.release.fusion import Fusion
@@ -30,7 +31,7 @@ class Model(TensorRecord):
     tasks: tuple[Task, ...]
     classes: tuple[ClassName, ...]
     patients: tuple[int, ...]
-    """The training patients of each class."""
+    """The training patients of each class. Under noise they are noised too."""
     batches: tuple[BatchName, ...]
     contributors: tuple[str, ...]
     """Every site whose updates reached the weights."""
@@ -40,6 +41,8 @@ class Model(TensorRecord):
     """In the order of `tasks`. A method without cohort statistics has none, and finds no slide unfamiliar."""
     thresholds: Thresholds = Thresholds()
     calibrated: bool = False
+    privacy: Promise | None = None
+    """None for a release without noise."""
     local: bool = False
     """Adapted to one hospital. It holds those patients' data, and must stay there."""
 

@@ -16,8 +16,8 @@ R = TypeVar("R", bound=Record)
 Key = str | int
 
 
-def _name(kind: type[Record]) -> str:
-    return kind.stored_as or kind.__name__
+def _name(kind: type[Record] | str) -> str:
+    return kind if isinstance(kind, str) else kind.stored_as or kind.__name__
 
 
 class Store:
@@ -26,6 +26,7 @@ class Store:
             path.touch(mode=0o600)  # SQLite gives its side files the same mode.
         self._lock = threading.RLock()
         self._db = sqlite3.connect(path or "", timeout=60, isolation_level=None, check_same_thread=False)
+        self._db.execute("PRAGMA synchronous = FULL")  # What a patient has spent must outlast a power cut.
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has format {version}, from a newer fedslide. Upgrade fedslide to open it.")
@@ -75,7 +76,7 @@ class Store:
         rows = self._run("SELECT value FROM records WHERE kind = ? ORDER BY key", _name(kind))
         return [kind.from_bytes(value) for (value,) in rows]
 
-    def keys(self, kind: type[Record]) -> list[object]:
+    def keys(self, kind: type[Record] | str) -> list[object]:
         return [key for (key,) in self._run("SELECT key FROM records WHERE kind = ? ORDER BY key", _name(kind))]
 
     def last(self, kind: type[Record]) -> int:

@@ -1,8 +1,8 @@
 """How the two sides name and describe a batch."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, ValidationInfo, model_validator
 
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.runtime import limits
@@ -20,15 +20,18 @@ class BatchName(NamedTuple):
 
 
 class Policy(Record):
-    """What a site holds its messages to. Only the site can set it."""
+    """What a site holds its sums to where it has chosen no noise. Only the site can set it."""
 
     min_patients: PositiveInt = 5
     patients_per_direction: PositiveInt = 14
     """Of a batch's scatter."""
-    sketch_scatter: bool = True
-    """Send directions of the sketches' scatter too, which say most about patients and do most for accuracy."""
-    mean_noise: float = Field(default=0, ge=0, le=10)
-    """The noise on a class mean, as a multiple of the mean's own standard error."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any, info: ValidationInfo) -> Any:
+        """It stored two more options. In a user's file they are errors."""
+        is_stored = info.mode == "json" and isinstance(fields, dict)
+        return {k: v for k, v in fields.items() if k not in ("sketch_scatter", "mean_noise")} if is_stored else fields
 
     @property
     def policy(self) -> "Policy":
@@ -41,10 +44,10 @@ class Policy(Record):
         return int(patients / each) if patients >= PATIENTS_FOR_ANY_DIRECTION else 0
 
     def __str__(self) -> str:
-        scatter = f"{self.patients_per_direction} patients for each direction of scatter"
-        sketches = "" if self.sketch_scatter else ", and none of the sketches'"
-        noise = f"noise of {self.mean_noise:g}" if self.mean_noise else "no noise"
-        return f"at least {self.min_patients} patients in any sum; {scatter}{sketches}; {noise} on means"
+        return (
+            f"at least {self.min_patients} patients in any sum, and "
+            f"{self.patients_per_direction} for each direction of scatter"
+        )
 
 
 class Offer(Record):
@@ -52,10 +55,8 @@ class Offer(Record):
 
     number: PositiveInt
     task: str
-    patients: dict[str, Annotated[int, Field(gt=0, le=limits.BATCH_PATIENTS)]] = Field(
-        min_length=1, max_length=limits.CLASSES
-    )
-    """Training patients, by label."""
+    patients: dict[str, Annotated[int, Field(gt=0, le=limits.BATCH_PATIENTS)]] = Field(max_length=limits.CLASSES)
+    """Training patients, by label. Empty for a batch that is only for sums under noise."""
     spec: FeatureSpec
     policy: Policy | None = None
-    """None for a batch from before sites stated it."""
+    """None under noise, and for a batch from before sites stated it."""

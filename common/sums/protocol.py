@@ -1,12 +1,14 @@
 """The interface of a sum, and what the two sides give it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from fedslide.common.bags import Bag
+from fedslide.common.privacy.clipping import Factors
 from fedslide.common.questions.classes import ClassQuestion
 from fedslide.common.settings import Settings
 from fedslide.common.storage.tensor_records import Kinded, TensorRecord, check_tensor
@@ -35,6 +37,14 @@ class Subtotal(TensorRecord):
     """None where tasks are mixed."""
 
 
+class Total(TensorRecord):
+    """A noised sum over all the sites."""
+
+    values: Tensor
+    noise: float
+    """The standard deviation on each entry."""
+
+
 class Answers(Protocol):
     """What a model makes of some slides. Rows follow the slides."""
 
@@ -45,8 +55,8 @@ class Answers(Protocol):
 
     def log_probabilities(self) -> Tensor: ...
 
-    def embeddings(self) -> Tensor:
-        """Its network's, at unit length."""
+    def embeddings(self, unit: bool = True) -> Tensor:
+        """Its network's."""
 
     def distances(self, task: str | None = None) -> Tensor:
         """From that task, or from the nearest. Zeros for a model that cannot tell."""
@@ -58,10 +68,19 @@ class Slides(NamedTuple):
     bags: Iterator[Bag]
     task: str | None
     labels: Tensor
-    """Indices into the candidate's classes. Empty without one."""
+    """Indices into the request's classes, or else the candidate's. Empty without either."""
     candidate: Answers | None
     release: Answers | None
     """The last release, where the candidate is to be compared with it."""
+    rows: Callable[[], Tensor]
+    """`[slides, D]`: each bag's mean row."""
+
+
+def task_columns(slides: Slides, tasks: Sequence[str]) -> Tensor:
+    """`[slides, tasks]`: one under each slide's own task."""
+    assert slides.candidate
+    options = slides.candidate.question.options
+    return torch.tensor([[name.task == task for task in tasks] for name in options])[slides.labels].float()
 
 
 class Expected(NamedTuple):
@@ -90,6 +109,9 @@ class AnySum(Kinded, Generic[P]):
 class Sum(AnySum[Subtotal]):
     """A patient's part is the mean of their slides' terms, cut to the length `bound`."""
 
+    usual_length: ClassVar[float] = 1
+    """The share of the bound that noise is set for. Patients pay by length, and short parts save up for long ones."""
+
     @property
     def shape(self) -> tuple[int, ...]:
         raise NotImplementedError
@@ -101,6 +123,11 @@ class Sum(AnySum[Subtotal]):
     def terms(self, slides: Slides) -> Tensor:
         """`[slides, *shape]`. A slide's term may depend only on that slide, and on what was published."""
         raise NotImplementedError
+
+    def factors(self, slides: Slides) -> Factors:
+        """The terms as outer products. A sum that is only ever noised may give these instead, to save memory."""
+        terms = self.terms(slides).reshape(len(slides.labels), -1)
+        return [(torch.ones(len(terms), 1), terms)]
 
     def is_possible(self, mean: Tensor) -> bool:
         """Whether a mean over patients could be so, beyond keeping to the bound."""

@@ -1,8 +1,14 @@
 """What a finished network and its Gaussians make of the patients that they were fitted to."""
 
+import math
+
+import torch
 from torch import Tensor
 
-from fedslide.common.sums.protocol import ROUNDING, Over, Slides, Sum
+from fedslide.common.privacy.clipping import Factors
+from fedslide.common.sums.protocol import ROUNDING, Over, Slides, Sum, task_columns
+
+FURTHEST = 2.0
 
 
 class Embeddings(Sum):
@@ -40,3 +46,24 @@ class Distances(Sum):
     def terms(self, slides: Slides) -> Tensor:
         assert slides.candidate
         return slides.candidate.distances(slides.task)[:, None]
+
+
+class TaskDistances(Sum):
+    """For each of the candidate's tasks: its patients, and their distances from it."""
+
+    kind, over, audited_as = "task distances", Over.SITE, "Assessment"
+    tasks: tuple[str, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.tasks), 2
+
+    @property
+    def bound(self) -> float:
+        return math.hypot(1, FURTHEST)
+
+    def factors(self, slides: Slides) -> Factors:
+        assert slides.candidate
+        own = task_columns(slides, self.tasks)
+        far = (own * torch.stack([slides.candidate.distances(task) for task in self.tasks], 1)).sum(1)
+        return [(own, torch.column_stack([torch.ones(len(own)), far.clamp(-FURTHEST, FURTHEST)]))]

@@ -70,9 +70,6 @@ class Scatter(TensorRecord):
         cut = Scatter.cut(self.directions, rank, self.count)
         return cut.replace(remainder=cut.remainder + self.remainder)
 
-    def within(self, rank: int) -> "Scatter":
-        return self if len(self.directions) <= rank else self.leading(rank)
-
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """`[count, D]` from the zero-mean Gaussian that has this scatter."""
         rank, width = self.directions.shape

@@ -29,7 +29,7 @@ class BatchStatistics(TensorRecord):
     region_scatter: Scatter  # of regions about their slide
     patch_variance: Tensor | None  # [D], of patches about their region
     mean_noise: float = Field(default=0, ge=0, le=10)
-    """Both kinds of means have Gaussian noise of this many times `sqrt(scatter.mean_variance / patients)`."""
+    """Only in format 1: the means have noise of this many times `sqrt(scatter.mean_variance / patients)`."""
 
 
 class CohortStatistics(AnySum[BatchStatistics]):
@@ -43,7 +43,7 @@ class CohortStatistics(AnySum[BatchStatistics]):
         check_tensor(
             "the sketch's matrix", self.sketch_matrix, features, SKETCH_WIDTH * bool(self.sketch_matrix.numel())
         )
-        # Long directions would single patients out, past the noise that hides them.
+        # Long directions would single patients out.
         if ((self.sketch_matrix.norm(dim=0) - 1).abs() > 1e-2).any():
             raise ValueError("the sketch's directions are not of unit length")
 
@@ -70,11 +70,9 @@ class CohortStatistics(AnySum[BatchStatistics]):
 
 def _check_possible(batch: BatchStatistics, offer: Offer, width: int) -> None:
     """Every row has a mean square of one. The means and the two scatters share that out, so false counts show."""
-    counts, noise = torch.tensor(batch.patients, dtype=torch.float64), batch.mean_noise
+    counts, slack = torch.tensor(batch.patients, dtype=torch.float64), 1e-4
     varied = batch.slide_scatter.mean_variance + batch.region_scatter.mean_variance
-    of_noise = noise**2 * batch.slide_scatter.mean_variance * len(counts) / float(counts.sum())
     left = 1 - float(counts @ batch.slide_means.double().square().mean(1) / counts.sum())
-    slack = 1e-4 + 3 * of_noise + 12 * (of_noise / width) ** 0.5
     # So do the random features, whose fifth root can only be smaller.
     of_sketches = (
         float(batch.sketch_means.double().square().mean(1).max().nan_to_num(1)) + batch.sketch_scatter.mean_variance
@@ -82,16 +80,14 @@ def _check_possible(batch: BatchStatistics, offer: Offer, width: int) -> None:
     if (
         varied > left + slack
         or batch.sketch_scatter.mean_variance > 1
-        or not 0.05 < of_sketches < 1.5 + noise**2 * batch.sketch_scatter.mean_variance
+        or not 0.05 < of_sketches < 1.5
+        or batch.mean_noise
     ):
         raise ValueError("its means and scatter cannot be those of any bags")
     # What is missing is how one patient's slides differ, which is never nearly all.
     if varied < LEAST_VARIATION * (left - slack) and counts.sum() >= 4 * len(counts):
         raise ValueError("its scatter is too small for the patients that it counts")
-    if offer.policy and (
-        noise != offer.policy.mean_noise
-        or len(batch.slide_scatter.directions) < min(width, offer.policy.directions(max(batch.patients)))
-    ):
+    if offer.policy and len(batch.slide_scatter.directions) < min(width, offer.policy.directions(max(batch.patients))):
         raise ValueError("it does not follow from its counts and the site's own policy")
 
 

@@ -72,16 +72,8 @@ class Histograms(Sum):
 
     def terms(self, slides: Slides) -> Tensor:
         assert slides.candidate
-        outputs, truth = slides.candidate.log_probabilities(), slides.labels
-        sureness, answers = outputs.exp().max(1)
-        was_right = is_right = torch.zeros_like(truth, dtype=torch.bool)
-        if release := slides.release:
-            # Among the release's own classes, so that new rivals explain nothing. A new class is wrong in both.
-            old = torch.tensor([slides.candidate.question.options.index(name) for name in release.question.options])
-            was_right, is_right = (old[o.argmax(1)] == truth for o in (release.log_probabilities(), outputs[:, old]))
-        binned = _binned(sureness, PROBABILITY_EDGES)
-        right, far = binned * (answers == truth)[:, None], _binned(slides.candidate.distances(), DISTANCE_EDGES)
-        return torch.column_stack([binned, right, far, was_right & ~is_right, is_right & ~was_right]).float()
+        far, changes = slides.candidate.distances(), lost_and_gained(slides)
+        return tally_of(slides.candidate.log_probabilities(), slides.labels, far, torch.column_stack(changes))
 
     def is_possible(self, mean: Tensor) -> bool:
         tally = Tally.of(mean)
@@ -89,5 +81,25 @@ class Histograms(Sum):
         return bool(mean.min() >= 0 and most <= ROUNDING and (tally.right_answers <= tally.answers + 1e-4).all())
 
 
-def _binned(values: Tensor, edges: Sequence[float]) -> Tensor:
+def tally_of(outputs: Tensor, truth: Tensor, far: Tensor | None = None, changes: Tensor | None = None) -> Tensor:
+    """Each slide's `Tally`, as a row."""
+    sureness, answers = outputs.exp().max(1)
+    binned, zeros = in_bins(sureness, PROBABILITY_EDGES), torch.zeros(len(truth), 2)
+    by_distance = in_bins(zeros[:, 0].contiguous() if far is None else far, DISTANCE_EDGES)
+    right = binned * (answers == truth)[:, None]
+    return torch.column_stack([binned, right, by_distance, zeros if changes is None else changes]).float()
+
+
+def lost_and_gained(slides: Slides) -> tuple[Tensor, Tensor]:
+    """Among the release's own classes, so that new rivals explain nothing. A new class is wrong in both."""
+    assert slides.candidate
+    was_right = is_right = torch.zeros_like(slides.labels, dtype=torch.bool)
+    if release := slides.release:
+        old = torch.tensor([slides.candidate.question.options.index(name) for name in release.question.options])
+        outputs = release.log_probabilities(), slides.candidate.log_probabilities()[:, old]
+        was_right, is_right = (old[each.argmax(1)] == slides.labels for each in outputs)
+    return was_right & ~is_right, is_right & ~was_right
+
+
+def in_bins(values: Tensor, edges: Sequence[float]) -> Tensor:
     return one_hot(torch.bucketize(values, torch.tensor(edges[1:]), right=True), len(edges))

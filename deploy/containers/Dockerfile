@@ -3,16 +3,16 @@
 #   docker build -f deploy/containers/Dockerfile --target gpu -t fedslide:gpu .
 
 FROM python:3.11-slim-bookworm AS base
-ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 HF_HOME=/cache/huggingface FEDSLIDE_CACHE=/cache/fedslide
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 HF_HOME=/cache/huggingface FEDSLIDE_CACHE=/cache/fedslide XDG_STATE_HOME=/counter
 RUN useradd --system --uid 10001 --home-dir /cache fedslide \
-    && install -d -o fedslide -m 0700 /state /cache
+    && install -d -o fedslide -m 0700 /state /cache /counter
 COPY . /src
 
 # PyTorch's usual Linux wheels bring their own CUDA libraries, so the host needs only NVIDIA's driver and toolkit.
 FROM base AS gpu
 RUN pip install --constraint /src/constraints.txt "/src[timm]"
 USER fedslide
-VOLUME ["/state", "/cache"]
+VOLUME ["/state", "/cache", "/counter"]
 ENTRYPOINT ["fedslide"]
 
 # For an image several gigabytes smaller, give the index of PyTorch's CPU wheels: --build-arg TORCH_INDEX=URL.
@@ -22,5 +22,5 @@ RUN pip install --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$T
     && pip install --constraint /src/constraints.txt /src
 ENV CUDA_VISIBLE_DEVICES=""
 USER fedslide
-VOLUME ["/state", "/cache"]
+VOLUME ["/state", "/cache", "/counter"]
 ENTRYPOINT ["fedslide"]

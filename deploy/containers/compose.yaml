@@ -26,13 +26,13 @@ services:
   north:
     <<: *daemon
     command: [site, run, /state/site]
-    volumes: ["north-state:/state", "north-cache:/cache", "${NORTH_DATA:-./north}:/data:ro"]
+    volumes: ["north-state:/state", "north-cache:/cache", "north-counter:/counter", "${NORTH_DATA:-./north}:/data:ro"]
     networks: [north]
 
   south:
     <<: *daemon
     command: [site, run, /state/site]
-    volumes: ["south-state:/state", "south-cache:/cache", "${SOUTH_DATA:-./south}:/data:ro"]
+    volumes: ["south-state:/state", "south-cache:/cache", "south-counter:/counter", "${SOUTH_DATA:-./south}:/data:ro"]
     networks: [south]
 
 # Each site shares a network with the coordinator alone.
@@ -45,5 +45,7 @@ volumes:
   coordinator-cache:
   north-state:
   north-cache:
+  north-counter:
   south-state:
   south-cache:
+  south-counter:

@@ -81,6 +81,11 @@ def init(
         folder, address, origin, method=method, changes=settings, seed=seed, timing=timing, own_certificates=own
     )
     print(f"Send {folder / INVITATION} to each hospital. Its fingerprint is {fingerprint(invitation.authority)}.")
+    from fedslide.common.methods.protocol import UNBOUNDED
+    from fedslide.common.methods.table import METHODS
+
+    if not METHODS[method].heads_under_noise():
+        print(f"{method} {UNBOUNDED}. No stage will start until every site has chosen --epsilon none.")
 
 
 @app.command()
@@ -132,12 +137,18 @@ def status(folder: Folder, json: Json = False) -> None:
         return
     state = "running" if found.running else "not running"
     print(f"Coordinator at {found.address}: {state}. Newest release: {found.release or 'none'}.")
+    if found.releases:
+        epsilon = found.releases[-1].epsilon
+        exact = "It holds sums without noise, which no privacy promise covers."
+        print(f"It is private: all its sums are noised, at ε = {epsilon:g}." if found.private else exact)
     print(f"Tasks: {', '.join(found.tasks) or 'none yet; add one with add-task'}.")
     if stage := found.stage:
         awaited = f" Waiting for {', '.join(stage.awaited)}." if stage.awaited else ""
         print(
             f"Stage {stage.number}, {stage.round} of {stage.rounds} rounds done: {', '.join(stage.batches)}.{awaited}"
         )
+        if stage.warning:
+            print(f"It has {stage.warning}.")
     states = [
         (s.name, "revoked" if s.revoked else "connected" if s.connected else "not connected", s.key)
         for s in found.sites
@@ -184,14 +195,28 @@ def revoke(folder: Folder, site: str) -> None:
 
 
 @app.command()
-def withdraw(folder: Folder, site: str) -> None:
+def withdraw(
+    folder: Folder,
+    site: str,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Under noise: train again without it, from the others' budgets.")
+    ] = False,
+) -> None:
     """Shut a site out, and take all that it has taught out of the model."""
     from fedslide.server.daemon.releases import withdraw
 
-    releases = withdraw(folder, site)
-    print(f"Withdrew {site}, and deleted its statistics and references.")
+    releases, rebuilds, is_charged = withdraw(folder, site, rebuild)
+    print(f"Withdrew {site}, and deleted its statistics and references. Its patients are never used again.")
     if releases:
-        print(f"Releases that still hold it: {', '.join(map(str, releases))}. `run` makes one without it.")
+        then = " `run` makes one without it." if rebuilds else ""
+        print(f"Releases that still hold it: {', '.join(map(str, releases))}.{then}")
+    if is_charged:
+        choice = "" if rebuilds else " To rebuild, run this again with --rebuild."
+        print(
+            "Its part of noised totals cannot be subtracted, and its own ε bounds what they tell. Rebuilding without "
+            "it is charged to what the other sites' patients have left of their budgets, which gives a much worse "
+            f"model unless those sites first grant more with `site policy --epsilon`.{choice}"
+        )
 
 
 @app.command()

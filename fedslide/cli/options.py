@@ -60,5 +60,11 @@ def parse_changes(changes: list[str] | None) -> dict[str, str]:
     return dict(change.split("=", 1) for change in changes or ())
 
 
+def parse_epsilon(text: str | None) -> float | None:
+    from fedslide.common.privacy.accountant import check_epsilon
+
+    return None if text is None or text.strip().lower() == "none" else check_epsilon(text)
+
+
 def given(**values: object) -> dict[str, object]:
     return {name: value for name, value in values.items() if value is not None}

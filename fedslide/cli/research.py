@@ -19,6 +19,7 @@ from fedslide.cli.options import (
     SiteColumn,
     existing,
     parse_changes,
+    parse_epsilon,
 )
 from fedslide.cli.output import loading, print_table
 from fedslide.common.runtime.errors import PROBLEMS_SHOWN, InputError
@@ -36,8 +37,8 @@ Jobs = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Runs side by side. By default one a GPU, or one a core up to 8.")
 ]
 METHODS_HELP = (
-    "fedslide (the default), a baseline such as derpp, a .py file of your own, or the group paper, ablations or all. "
-    "Switches follow a plus, as in adafgrad+small-buffer. Repeatable."
+    "fedslide (the default), a baseline such as derpp, a .py file of your own, or the group joining, paper, "
+    "ablations or all. Switches follow a plus, as in adafgrad+small-buffer. Repeatable."
 )
 
 
@@ -72,11 +73,15 @@ def simulate(
     features_from: FeaturesFrom = None,
     changes: Changes = None,
     tuning: Annotated[bool, typer.Option("--tuning", help="Score on patients held out of the training folds.")] = False,
+    epsilon: Annotated[
+        str | None,
+        typer.Option(metavar="E", help="Each patient's privacy budget, as at a real site. By default no noise."),
+    ] = None,
     jobs: Jobs = None,
     figures: Annotated[bool, typer.Option(help="Draw the report's figures.")] = True,
 ) -> None:
     """Replay a federation on one machine, and score it."""
-    numbers, settings = _parse_folds(folds), parse_changes(changes)
+    numbers, settings, budget = _parse_folds(folds), parse_changes(changes), parse_epsilon(epsilon)
     with loading():
         from fedslide.simulations.simulate import simulate
     results = simulate(
@@ -103,6 +108,7 @@ def simulate(
         sites=sites,
         skew=skew,
         figures=figures,
+        epsilon=budget,
     )
     _print_results(results, out)
     for slide in results.left_out[:PROBLEMS_SHOWN]:
@@ -149,11 +155,18 @@ def _parse_folds(folds: str | None) -> list[int] | None:
 
 def _print_results(results: "Results", out: Path) -> None:
     from fedslide.simulations.report.tables import summary
+    from fedslide.simulations.studies.variants import JOINING
 
     sizes = f"{results.slides} slides, {len(results.sites)} site{'s' * (len(results.sites) > 1)}"
     print(f"{results.scenario} on {results.data} data: {sizes}, scored on {results.scored_on}")
     table = summary(results)
     print_table(table.headings, (list(map(str, row)) for row in table.rows), 1)
+    for name, method in results.methods.items():
+        if method.epsilon:
+            spent = max(fold.epsilon_spent or 0 for fold in method.folds)
+            print(f"{name} is private: the most that any patient has spent is ε = {spent:.2f} of {method.epsilon:g}")
+    if set(JOINING) <= results.methods.keys():
+        print(f"What each hospital gains by joining: {out / 'tables' / 'by-site.csv'}")
     if withheld := max((method.folds[0].withheld for method in results.methods.values()), key=len):
         slides, sites = sum(row.slides for row in withheld), len({row.site for row in withheld})
         print(f"Withheld by the sites' policy in the first fold: {slides} slides, at {sites} of the sites")

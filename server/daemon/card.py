@@ -1,22 +1,18 @@
-"""The model card that goes with an exported release. It says nothing of what a site withheld."""
+"""The model card that goes with an exported release. It counts no one site's patients."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from fedslide.common.encoders.table import ENCODERS
 from fedslide.common.model import Model
 from fedslide.common.output.pages import render_page
 from fedslide.common.output.tables import Cell, Estimate, Table
-from fedslide.common.sums.batches import BatchName
+from fedslide.common.sums.batches import BatchName, Offer
 from fedslide.server.history.records import ReleaseNote
 
 
 def render_card(model: Model, note: ReleaseNote, withdrawn: Sequence[BatchName]) -> str:
-    sites_with = Counter(
-        name for name, _ in {((b.offer.task, label), b.site) for b in note.batches for label in b.offer.patients}
-    )
     classes: list[list[Cell]] = [
-        [*name, patients, sites_with[name]] for name, patients in zip(model.classes, model.patients, strict=True)
+        [*name, patients] for name, patients in zip(model.classes, model.patients, strict=True)
     ]
     scores: list[list[Cell]] = [
         [
@@ -28,8 +24,7 @@ def render_card(model: Model, note: ReleaseNote, withdrawn: Sequence[BatchName])
         for task, score in note.scores.items()
     ]
     policies: list[list[Cell]] = [
-        [batch.site, batch.offer.number, batch.offer.task, batch.patients, str(batch.offer.policy or "not recorded")]
-        for batch in note.batches
+        [batch.site, batch.offer.number, batch.offer.task, _protection(batch.offer)] for batch in note.batches
     ]
     encoder = ENCODERS.get(model.spec.encoder or "")
     return render_page(
@@ -39,7 +34,11 @@ def render_card(model: Model, note: ReleaseNote, withdrawn: Sequence[BatchName])
         note=note,
         withdrawn=withdrawn,
         licence=encoder.licence if encoder else "not known to fedslide; ask the encoder's maker",
-        classes=Table(["Task", "Class", "Training patients", "Sites"], classes),
+        classes=Table(["Task", "Class", "Training patients"], classes),
         scores=Table(["Task", "Validation patients", "ACC", "Note"], scores),
-        policies=Table(["Site", "Batch", "Task", "Training patients", "Policy"], policies),
+        policies=Table(["Site", "Batch", "Task", "Policy"], policies),
     )
+
+
+def _protection(offer: Offer) -> str:
+    return str(offer.policy or "not recorded") if offer.patients else "every sum is noised"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from fedslide.common.daemon.state_folder import open_store
 from fedslide.common.runtime.errors import InputError, look_up
@@ -9,6 +10,7 @@ from fedslide.common.storage.files import make_folder, write_file
 from fedslide.server.daemon.folder import SIDE, revoke_in
 from fedslide.server.history import lineage, undoing
 from fedslide.server.history.records import Hold, ReleaseNote, Vouched
+from fedslide.server.history.tensors import Journalled
 
 
 def export(folder: Path, out: Path, release: int | None = None) -> int:
@@ -18,7 +20,7 @@ def export(folder: Path, out: Path, release: int | None = None) -> int:
         raise InputError("There is no release yet. `fedslide coordinator status` says what the first one waits for.")
     if release is not None and not 1 <= release <= newest:
         raise InputError(f"There is no release {release}. Choose one from 1 to {newest}.")
-    gone = lineage.withdrawn_in(store, store.require(ReleaseNote, release or newest))
+    gone = lineage.erased_in(store, store.require(ReleaseNote, release or newest))
     if gone and release is None:
         raise InputError(
             f"Release {newest} still holds {', '.join(map(str, gone))}, which was withdrawn. Let `fedslide coordinator "
@@ -31,8 +33,9 @@ def export(folder: Path, out: Path, release: int | None = None) -> int:
 
     make_folder(out.parent)
     model = store.require(Model, release or newest)
-    model.save(out)
-    write_file(card_file(out), render_card(model, store.require(ReleaseNote, model.release), gone))
+    model.replace(heads=tuple(head.to_share() for head in model.heads)).save(out)
+    note = store.require(ReleaseNote, model.release)
+    write_file(card_file(out), render_card(model, note, sorted(note.reached_by & lineage.withdrawn(store))))
     return model.release
 
 
@@ -40,15 +43,25 @@ def card_file(model: Path) -> Path:
     return model.with_name(f"{model.name.removesuffix('.safetensors')}.card.html")
 
 
-def withdraw(folder: Path, site: str) -> list[int]:
-    """Revoke a site and take it out of the model. Gives the releases that still hold it."""
+class Withdrawal(NamedTuple):
+    releases: list[int]
+    """Those that still hold the site."""
+    rebuilds: bool
+    is_charged: bool
+    """Rebuilding has to go through noised sums."""
+
+
+def withdraw(folder: Path, site: str, rebuild: bool = False) -> Withdrawal:
+    """Revoke a site and take it out of the model, or at least out of all that the model will learn."""
     store = open_store(folder, SIDE)
     with store.transaction():
         revoke_in(store, site)
         names = lineage.batches_of(store, site)
-        undoing.withdraw(store, names)
+        undoing.withdraw(store, names, rebuild)
         store.delete(Hold, site)
-    return [note.number for note in store.all(ReleaseNote) if any(name.site == site for name in note.reached_by)]
+    notes = [note for note in store.all(ReleaseNote) if any(name.site == site for name in note.reached_by)]
+    rebuilds = any(lineage.erased_in(store, note) for note in notes)
+    return Withdrawal([note.number for note in notes], rebuilds, any(note.privacy for note in notes))
 
 
 def roll_back(folder: Path, release: int) -> int:
@@ -64,9 +77,10 @@ def retry(folder: Path, names: Sequence[str]) -> list[str]:
             raise InputError("Nothing is held.")
         for name in names:
             look_up({key: None for hold in holds for key in (hold.site, hold.name)}, name, "held site or batch")
+        is_noised = bool(store.keys(Journalled))
         lifted = [hold for hold in holds if not names or hold.site in names or hold.name in names]
         for hold in lifted:
             store.delete(Hold, hold.name)
-            for batch in lineage.batches_of(store, hold.site) if hold.batch is None else ():
+            for batch in lineage.batches_of(store, hold.site) if hold.batch is None else [hold.name] * is_noised:
                 store.put(Vouched(), str(batch))
     return [hold.name for hold in lifted]

@@ -36,6 +36,9 @@ class StageStatus(Record):
     rounds: int
     batches: tuple[str, ...]
     awaited: tuple[str, ...]
+    epsilon: float | None
+    """What its noise is set for."""
+    warning: str
 
 
 class ReleaseStatus(Record):
@@ -47,18 +50,26 @@ class ReleaseStatus(Record):
     withdrawn: tuple[str, ...]
     """The withdrawn batches that it still holds."""
     remark: str
+    private: bool
+    epsilon: float | None
 
 
 class Status(Record):
     running: bool
     address: str
     release: int
+    private: bool
+    """The newest release holds only noised sums."""
     sites: tuple[SiteStatus, ...]
     tasks: dict[str, tuple[str, ...]]
     stage: StageStatus | None
     waiting: tuple[Waiting, ...]
     held: tuple[Hold, ...]
     releases: tuple[ReleaseStatus, ...]
+
+
+def _is_private(note: ReleaseNote | None) -> bool:
+    return bool(note and note.privacy and note.privacy.complete)
 
 
 def read_status(folder: Path) -> Status:
@@ -70,7 +81,9 @@ def read_status(folder: Path) -> Status:
         stage_status = StageStatus(
             number=stage.number,
             round=activity.round,
-            rounds=store.require(Federation).settings.rounds,
+            rounds=store.require(Federation).settings.rounds if activity.rounds is None else activity.rounds,
+            epsilon=None if stage.epsilons is None else stage.epsilon,
+            warning=activity.warning,
             batches=tuple(f"{batch.name} ({batch.offer.task})" for batch in stage.batches),
             awaited=activity.awaited if running else (),
         )
@@ -78,6 +91,7 @@ def read_status(folder: Path) -> Status:
         running=running,
         address=store.require(Invitation).address,
         release=store.last(ReleaseNote),
+        private=_is_private(store.get(ReleaseNote, store.last(ReleaseNote))),
         sites=tuple(
             SiteStatus(
                 name=m.name,
@@ -99,6 +113,8 @@ def read_status(folder: Path) -> Status:
                 unchecked=tuple(task for task, score in note.scores.items() if not score),
                 withdrawn=tuple(map(str, sorted(note.reached_by & gone))),
                 remark=note.remark,
+                private=_is_private(note),
+                epsilon=note.privacy.epsilon if note.privacy else None,
             )
             for note in store.all(ReleaseNote)
         ),

@@ -23,7 +23,9 @@ class Cause(Enum):
     AWAY = auto()
     FAILED = auto()
     UNUSABLE = auto()
-    TOOK_BACK = auto()
+    CHANGED = auto()
+    """Its operator has changed something that the stage was planned on."""
+    STALE_KEY = auto()
 
 
 class Loss(NamedTuple):
@@ -35,7 +37,9 @@ FAULTS = {
     Fault.SITE: Loss(Cause.FAILED, "failed, and its own status says why"),
     Fault.POLICY: Loss(Cause.FAILED, "refused under its policy"),
     Fault.UNUSABLE: Loss(Cause.FAILED, "found the coordinator's message unusable, and its own status says why"),
-    Fault.TAKEN_BACK: Loss(Cause.TOOK_BACK, "has taken back a batch"),
+    Fault.TAKEN_BACK: Loss(Cause.CHANGED, "has taken back a batch"),
+    Fault.NEEDS_NOISE: Loss(Cause.CHANGED, "sends nothing without noise"),
+    Fault.STALE_KEY: Loss(Cause.STALE_KEY, "has restarted, and has a new key"),
 }
 
 

@@ -1,15 +1,18 @@
 """The coordinator's plain records. They hold no tensors, so that reading them is quick."""
 
+from statistics import median_high
+
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from fedslide.common.encoders.feature_spec import FeatureSpec, Origin
 from fedslide.common.encoders.table import DEFAULT_TEXT_ENCODER
 from fedslide.common.exchange.joining import Catalogue
+from fedslide.common.privacy.accountant import GREATEST_EPSILON, Promise
 from fedslide.common.settings import Settings
 from fedslide.common.storage.records import Record
 from fedslide.common.storage.store import Store
 from fedslide.common.sums.batches import BatchName, Offer
-from fedslide.common.tasks.task import Task
+from fedslide.common.tasks.task import ClassName, Task
 
 
 class Federation(Record):
@@ -80,6 +83,15 @@ class Stage(Descendant):
     """Its batches were released before, along with one that has been withdrawn."""
     dropped: tuple[BatchName, ...] = ()
     """Batches that reached the weights before their site was lost."""
+    epsilons: dict[str, float | None] | None = None
+    """Each site's budget, in a stage under noise."""
+    classes: tuple[ClassName, ...] = ()
+    """Under noise: all those of its batches' tasks, since nobody may know which of them have patients."""
+
+    @property
+    def epsilon(self) -> float:
+        """What its noise is set for. A site with a smaller budget clips harder."""
+        return median_high([value for value in (self.epsilons or {}).values() if value] or [GREATEST_EPSILON])
 
 
 class UsualDistance(Record):
@@ -102,6 +114,7 @@ class ReleaseNote(Descendant):
     dropped: tuple[BatchName, ...] = ()
     """Batches that it does not hold, but that reached its weights."""
     remark: str = ""
+    privacy: Promise | None = None
 
     @property
     def reached_by(self) -> set[BatchName]:
@@ -110,6 +123,10 @@ class ReleaseNote(Descendant):
 
 class Withdrawn(Record):
     batch: BatchName
+    erased: bool = True
+    """The model is rebuilt without it. If not, it reached only noised totals, and is merely never used again."""
+    starts_over: bool = False
+    """Its site is to offer the slides again, without noise."""
 
 
 class Hold(Record):
@@ -126,7 +143,7 @@ class Hold(Record):
 
 
 class Vouched(Record):
-    """The consortium lead has looked into a batch whose statistics were far from all others', and lets it in."""
+    """The consortium lead has looked into a batch that was held for its statistics or its noised scores."""
 
 
 class Presence(Record):
@@ -147,6 +164,9 @@ class Activity(Record):
     connected: tuple[str, ...] = ()
     round: int = 0
     """The current stage's finished rounds."""
+    rounds: int | None = None
+    """All that it will have, where the settings do not say."""
+    warning: str = ""
     awaited: tuple[str, ...] = ()
     waiting: tuple[Waiting, ...] = ()
 

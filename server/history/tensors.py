@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from fedslide.common.storage.tensor_records import TensorRecord
-from fedslide.common.sums.protocol import Subtotal
+from fedslide.common.sums.protocol import Subtotal, Total
+from fedslide.common.sums.statistics import BatchStatistics
 from fedslide.common.tasks.task import ClassName
 
 
@@ -28,3 +29,20 @@ class BatchSums(TensorRecord):
     """A batch's subtotals of the bounded sums that heads have asked for, by kind."""
 
     subtotals: dict[str, tuple[Subtotal, ...]]
+
+
+class NoisedSums(TensorRecord):
+    """What a stage under noise found of its own patients. The first three have an entry for each task."""
+
+    statistics: tuple[BatchStatistics, ...]
+    count_noise: float
+    references: tuple[Tensor, ...] = ()
+    usual_distances: tuple[float, ...] = ()
+    by_class: dict[str, Tensor] = {}
+    """The totals of the sums that heads have asked for, by kind."""
+
+
+class Journalled(TensorRecord):
+    """A total of a stage under noise. A stage that resumes reads it back, since asking again would be charged."""
+
+    total: Total

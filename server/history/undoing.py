@@ -7,7 +7,7 @@ from fedslide.common.runtime.errors import InputError
 from fedslide.common.storage.store import Store
 from fedslide.common.sums.batches import BatchName
 from fedslide.common.sums.statistics import BatchStatistics
-from fedslide.server.history.lineage import ancestry, withdrawn, withdrawn_in
+from fedslide.server.history.lineage import ancestry, erased, erased_in, only_noised, withdrawn
 from fedslide.server.history.records import Contribution, Hold, ReleaseNote, Stage, UsualDistance, Withdrawn, open_stage
 from fedslide.server.history.tensors import BatchSums, Checkpoint, References
 
@@ -27,16 +27,23 @@ def cancel(store: Store, stage: Stage) -> None:
             store.delete(Checkpoint, stage.number)
 
 
-def withdraw(store: Store, names: Collection[BatchName]) -> None:
-    """Drop all that is stored of these batches. The next stage makes a release without them."""
+def withdraw(store: Store, names: Collection[BatchName], rebuild: bool = False, start_over: bool = False) -> None:
+    """Drop all that is stored of these batches. The next stage makes a release without them.
+
+    What reached only noised totals cannot be subtracted, and training again costs others' budgets. So it stays in
+    the model, unless `rebuild` is asked for.
+    """
     with store.transaction():
+        staying = set() if rebuild else only_noised(store).intersection(names) - erased(store)
         for name in names:
-            store.put(Withdrawn(batch=name), str(name))
+            store.put(Withdrawn(batch=name, erased=name not in staying, starts_over=start_over), str(name))
             for kind in (BatchStatistics, BatchSums, References, UsualDistance, Hold):
                 store.delete(kind, str(name))
         if stage := open_stage(store):
             seen = {*stage.dropped, *(batch.name for batch in stage.batches)}
-            if not seen.union(*(note.reached_by for note in ancestry(store, stage.parent))).isdisjoint(names):
+            if not seen.union(*(note.reached_by for note in ancestry(store, stage.parent))).isdisjoint(
+                set(names) - staying
+            ):
                 cancel(store, stage)
 
 
@@ -50,7 +57,7 @@ def roll_back(store: Store, number: int) -> int:
                 + (f"Choose one from 1 to {newest}." if newest else "There are none yet.")
             )
         note, current = store.require(ReleaseNote, number), store.require(ReleaseNote, newest)
-        if names := withdrawn_in(store, note):
+        if names := erased_in(store, note):
             raise InputError(
                 f"Release {number} holds {', '.join(map(str, names))}, which was withdrawn. Choose another."
             )

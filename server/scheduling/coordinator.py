@@ -9,9 +9,11 @@ from fedslide.common.storage.store import Store
 from fedslide.server.exchange.messenger import CancelledError, Cause, Loss, Messenger, SitesLostError
 from fedslide.server.history import undoing
 from fedslide.server.history.records import Hold, Stage, Waiting, open_stage, report
-from fedslide.server.history.tensors import Checkpoint
+from fedslide.server.history.tensors import Checkpoint, Journalled
 from fedslide.server.scheduling.availability import SiteAvailability
 from fedslide.server.scheduling.planning import Planner
+from fedslide.server.stages.noised.publish import run_noised_stage
+from fedslide.server.stages.noised.totals import journal_key
 from fedslide.server.stages.plan import StagePlan
 from fedslide.server.stages.publish import run_stage
 
@@ -24,8 +26,8 @@ class Coordinator:
     def __init__(self, store: Store, messenger: Messenger, methods: Methods, on_round: Callable[[int], None]) -> None:
         self.store, self.messenger, self.methods, self.on_round = store, messenger, methods, on_round
         self.availability = SiteAvailability(store, messenger)
-        self.planner = Planner(store, messenger, self.availability)
-        self._took_back: set[tuple[str, int]] = set()
+        self.planner = Planner(store, messenger, self.availability, methods)
+        self._called_off: set[tuple[str, int]] = set()
 
     def settle(self) -> None:
         """Run stages until no batch waits. A site's own failure is an error."""
@@ -50,7 +52,7 @@ class Coordinator:
         plan = StagePlan(stage, self.store, self.methods)
         try:
             try:
-                worse = run_stage(plan, self.messenger, self.on_round)
+                worse = (run_stage if stage.epsilons is None else run_noised_stage)(plan, self.messenger, self.on_round)
             except SitesLostError as error:
                 log.warning("In stage %d, %s.", stage.number, error)
                 with plan.saving():
@@ -68,45 +70,48 @@ class Coordinator:
             log.info("Stage %d has been called off.", stage.number)
 
     def _go_on_without(self, plan: StagePlan, losses: Mapping[str, Loss]) -> None:
-        """From the last finished round. After a bad reply the stage starts over, since earlier ones may be bad too."""
+        """From the last finished round. After a bad reply the stage starts over, since earlier ones may be bad too.
+
+        A stage under noise never starts over, which would be charged: batches that have reached a total stay in it.
+        """
         stage, causes = plan.stage, {loss.cause for loss in losses.values()}
+        is_paid_for = stage.epsilons is not None and self.store.has(Journalled, journal_key(plan, 0))
         for site, loss in losses.items():
             if loss.cause == Cause.UNUSABLE:
                 self.store.put(Hold(site=site, batch=None, reason=f"it {loss.reason}"), site)
-            elif loss.cause == Cause.TOOK_BACK:
-                if (site, stage.number) in self._took_back:  # Or one site could call the stage off for ever.
+            elif loss.cause == Cause.CHANGED:
+                if (site, stage.number) in self._called_off:  # Or one site could call the stage off for ever.
                     self.availability.bench(site, "has called one stage off twice")
-                self._took_back.add((site, stage.number))
-        if causes & {Cause.UNUSABLE, Cause.TOOK_BACK}:
+                self._called_off.add((site, stage.number))
+        if causes & {Cause.UNUSABLE, Cause.CHANGED} and not is_paid_for:
             undoing.cancel(self.store, stage)
             return
         sites = tuple(site for site in stage.sites if site not in losses)
-        kept = tuple(batch for batch in stage.batches if stage.relearns or batch.site in sites)
+        kept = tuple(batch for batch in stage.batches if stage.relearns or is_paid_for or batch.site in sites)
         holders = {batch.site for batch in plan.batches} | {name.site for name in stage.dropped}
         if (kept or stage.relearns) and not self.availability.has_quorum(sites, holders):
-            # Sites cannot join a stage that has begun, and a revoked one will not return.
-            others = set(self.messenger.connected()) - set(losses)
-            if self.availability.has_quorum(others, holders) or not losses.keys() <= self.messenger.roster().keys():
+            others = set(self.messenger.connected()) - set(losses) - self.availability.set_aside()
+            # A revoked site will not return.
+            if not self.availability.has_quorum(others, holders) and losses.keys() <= self.messenger.roster().keys():
+                reason = "the stage has no quorum without it. It goes on when the site is back, or revoked"
+                waiting = (Waiting(site=s, task="", reason=f"it {loss.reason}, and {reason}") for s, loss in losses.items())
+                report(self.store, waiting=tuple(waiting))
+                return
+            if not is_paid_for:  # Without noise, sites cannot join a stage that has begun.
                 undoing.cancel(self.store, stage)
                 return
-            reason = "the stage has no quorum without it. It goes on when the site is back, or revoked"
-            report(
-                self.store,
-                waiting=tuple(
-                    Waiting(site=site, task="", reason=f"it {loss.reason}, and {reason}")
-                    for site, loss in losses.items()
-                ),
-            )
-            return
+            sites = tuple(sorted(others.intersection(stage.epsilons or ())))
         for site, loss in losses.items():
             if loss.cause == Cause.FAILED:
                 self.availability.bench(site, loss.reason)
             self.availability.give_up(site)
-        if not (kept or stage.relearns):
+        if not (kept or stage.relearns) or (stage.epsilons is not None and not sites):
             undoing.cancel(self.store, stage)
             return
         reached = []
         if checkpoint := self.store.get(Checkpoint, stage.number):
             self.store.put(checkpoint.replace(classes=checkpoint.classes or plan.classes), stage.number)
             reached = [batch.name for batch in plan.batches if batch.site in losses]
+        tasks = {batch.offer.task for batch in kept}
+        stage = stage.replace(classes=tuple(name for name in stage.classes if name.task in tasks))
         self.store.put(stage.replace(sites=sites, batches=kept, dropped=(*stage.dropped, *reached)), stage.number)

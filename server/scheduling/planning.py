@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from fedslide.common.exchange import messages
+from fedslide.common.methods.protocol import UNBOUNDED, Methods
 from fedslide.common.model import Model
 from fedslide.common.runtime import limits
 from fedslide.common.storage.store import Store
@@ -19,9 +20,11 @@ from fedslide.server.history.records import (
     ReleaseNote,
     Stage,
     Waiting,
+    Withdrawn,
     catalogue,
     report,
 )
+from fedslide.server.scheduling import privacy
 from fedslide.server.scheduling.availability import SiteAvailability
 
 ANSWER_SECONDS = 20
@@ -30,8 +33,8 @@ REDELIVERY_SECONDS = 10
 
 
 class Planner:
-    def __init__(self, store: Store, messenger: Messenger, availability: SiteAvailability) -> None:
-        self.store, self.messenger, self.availability = store, messenger, availability
+    def __init__(self, store: Store, messenger: Messenger, availability: SiteAvailability, methods: Methods) -> None:
+        self.store, self.messenger, self.availability, self._methods = store, messenger, availability, methods
         self.failures: dict[str, str] = {}
         """Why sites failed at the last poll."""
         self._first_offered: float | None = None
@@ -42,6 +45,9 @@ class Planner:
         """A withdrawal has a stage to itself, before any new batch."""
         newest = self.store.last(ReleaseNote)
         heard = self._poll(newest)
+        if names := privacy.to_start_over(self.store, heard):
+            undoing.withdraw(self.store, names, rebuild=True, start_over=True)
+            heard = self._poll(newest)
         awaited = self.availability.still_awaited(heard)
         with self.store.transaction():
             if self.store.last(ReleaseNote) != newest:  # A rollback came meanwhile, and the sites must have it first.
@@ -57,6 +63,9 @@ class Planner:
             sites = sorted(with_batches.intersection(heard) - self.availability.set_aside())
             self._first_offered = (self._first_offered or time.monotonic()) if batches or relearns else None
             stage, delay = None, self._delay(awaited, sites, with_batches)
+            epsilons = privacy.epsilons_of(base, batches, {site: heard[site].epsilon for site in sites})
+            if epsilons is not None and not self._methods[federation.method].heads_under_noise():
+                delay = f"{federation.method} {UNBOUNDED}. Every site must choose `site policy --epsilon none`"
             if self._first_offered and not delay:
                 parent = base.number if base else 0
                 stage = Stage(
@@ -65,13 +74,17 @@ class Planner:
                     sites=tuple(sites),
                     base=None if parent == newest else parent,
                     relearns=relearns,
+                    epsilons=epsilons,
+                    classes=() if epsilons is None else privacy.classes_of(self.store, batches),
                 )
                 self.store.put(federation)
                 self.store.put(stage, stage.number)
+                report(self.store, rounds=None, warning="")
                 self._first_offered = None
             elif relearns:
                 waiting.append(Waiting(site="", task="", reason=f"the release after the withdrawal: {delay}"))
             else:
+                delay += privacy.advice(epsilons, federation) if epsilons and UNBOUNDED not in delay else ""
                 waiting += [Waiting(site=batch.site, task=batch.offer.task, reason=delay) for batch in batches]
         failed = self.failures | self.availability.benched()
         waiting += [
@@ -117,8 +130,14 @@ class Planner:
 
     def _canvass(self, newest: int) -> Heard[messages.Announcement]:
         offered = catalogue(self.store)
+        again = [record.batch for record in self.store.all(Withdrawn) if record.starts_over]
         requests = {
-            site: messages.Poll(catalogue=offered, newest=newest, notices=self._notices(site))
+            site: messages.Poll(
+                catalogue=offered,
+                newest=newest,
+                notices=self._notices(site),
+                start_over=tuple(name.number for name in again if name.site == site),
+            )
             for site in self.messenger.connected()
         }
         polled = self.messenger.canvass(requests, messages.Announcement, ANSWER_SECONDS)
@@ -129,7 +148,7 @@ class Planner:
 
     def _digest_to_hold(self, newest: int) -> str | None:
         """None if there is no release to give out. One that holds a withdrawn batch is not."""
-        if not newest or lineage.withdrawn_in(self.store, self.store.require(ReleaseNote, newest)):
+        if not newest or lineage.erased_in(self.store, self.store.require(ReleaseNote, newest)):
             return None
         if newest not in self._digests:
             self._digests[newest] = self.store.digest(Model, newest)

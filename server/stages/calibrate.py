@@ -44,7 +44,7 @@ def calibrate(collector: Collector, candidate: Model) -> Calibrated:
     grid = FusionScores(shares=torch.tensor(ways_to_share(usual)), temperatures=torch.tensor(TEMPERATURES))
     (scores,) = collector.collect([grid], sites=plan.stage.sites, candidate=candidate)
     fusion, calibrated = fit_fusion(scores, usual)
-    shapes = tuple(_with_usual_distance(shape, plan, distances) for shape in candidate.shapes)
+    shapes = tuple(with_usual_distance(shape, plan, distances) for shape in candidate.shapes)
     model = candidate.replace(fusion=fusion, calibrated=calibrated, shapes=shapes)
     (tallies,) = collector.collect([Histograms()], sites=plan.stage.sites, candidate=model, against=plan.gated_against)
     return Calibrated(
@@ -64,9 +64,13 @@ def task_score(scores: Sequence[Subtotal], task: str, fusion: Fusion, usual: Fus
     return TaskScore(patients=patients, accuracy=float(right) / patients)
 
 
-def _with_usual_distance(shape: TaskShape, plan: StagePlan, new: Mapping[BatchName, float]) -> TaskShape:
-    """Real slides lie nearer than Gaussians expect, by an amount that differs from task to task."""
-    total = patients = 0.0
+def with_usual_distance(
+    shape: TaskShape, plan: StagePlan, new: Mapping[BatchName, float], total: float = 0, patients: float = 0
+) -> TaskShape:
+    """Real slides lie nearer than Gaussians expect, by an amount that differs from task to task.
+
+    `total` and `patients` are those of the stages under noise.
+    """
     for batch in (batch for batch in plan.batches if batch.offer.task == shape.task):
         stored = plan.store.get(UsualDistance, str(batch.name))
         if (distance := stored.value if stored and stored.release in plan.lineage else new.get(batch.name)) is not None:

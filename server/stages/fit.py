@@ -12,6 +12,7 @@ from fedslide.common.model import Model, Network
 from fedslide.common.networks.classifier import Architecture
 from fedslide.common.networks.inference import embed
 from fedslide.common.networks.table import architecture_for
+from fedslide.common.release.shapes import task_shape
 from fedslide.common.runtime.seeds import derive_seed
 from fedslide.common.storage.tensor_records import TensorRecord
 from fedslide.common.sums.batches import BatchName
@@ -20,7 +21,6 @@ from fedslide.common.sums.protocol import Sum
 from fedslide.common.sums.references import Embeddings
 from fedslide.common.sums.statistics import BatchStatistics
 from fedslide.common.tasks.task import ClassName
-from fedslide.server.aggregation.shapes import task_shape
 from fedslide.server.aggregation.weights import magnifying
 from fedslide.server.history.records import Contribution
 from fedslide.server.history.tensors import BatchSums, References
@@ -52,7 +52,10 @@ class StageFitting:
         sums |= {each.kind: each for head in method.heads for each in head.sums(self)}
         self._collector.store_once(list(sums.values()))
         self._statistics = self._collector.statistics()
-        model, batches = self._holding([head.fit(self) for head in method.heads]), self._statistics.values()
+        return self._with_shapes(self._holding([head.fit(self) for head in method.heads]))
+
+    def _with_shapes(self, model: Model) -> Model:
+        batches = self._statistics.values()
         shapes = (
             task_shape([batch for batch in batches if batch.task == task.name]) for task in model.tasks if batches
         )
@@ -71,13 +74,18 @@ class StageFitting:
         return self._plan.store.require(kind)
 
     def class_means(self, kind: type[Sum]) -> Tensor:
-        stored = (self._plan.store.require(BatchSums, str(batch.name)) for batch in self._plan.batches)
-        totals = torch.stack([subtotal.total for sums in stored for subtotal in sums.subtotals[kind.kind]])
-        return (self._by_class(totals).movedim(0, -1) / torch.tensor(self._plan.patients)).movedim(-1, 0)
+        totals = self._class_totals(kind, self._plan.batches)
+        return (totals.movedim(0, -1) / torch.tensor(self._plan.patients)).movedim(-1, 0)
 
-    def _by_class(self, rows: Tensor) -> Tensor:
+    def _class_totals(self, kind: type[Sum], batches: Sequence[Contribution]) -> Tensor:
+        stored = (self._plan.store.require(BatchSums, str(batch.name)) for batch in batches)
+        return self._by_class(
+            torch.stack([each.total for sums in stored for each in sums.subtotals[kind.kind]]), batches
+        )
+
+    def _by_class(self, rows: Tensor, batches: Sequence[Contribution]) -> Tensor:
         """Sums the rows, of which there is one for each class of each batch."""
-        names = (ClassName(batch.offer.task, label) for batch in self._plan.batches for label in batch.offer.patients)
+        names = (ClassName(batch.offer.task, label) for batch in batches for label in batch.offer.patients)
         labels = torch.tensor([self.classes.index(name) for name in names])
         return rows.new_zeros(len(self.classes), *rows.shape[1:]).index_add_(0, labels, rows)
 
@@ -94,14 +102,17 @@ class StageFitting:
         return magnifying(architecture, list(self._statistics.values())) if self._statistics else architecture
 
     def population(self) -> Population:
-        plan, width = self._plan, self.architecture().width
-        references = [torch.zeros(len(batch.offer.patients), width) for batch in plan.batches]
-        for row, batch in enumerate(plan.batches):
-            stored = plan.store.get(References, str(batch.name))
-            if stored and batch in plan.earlier and stored.release in (0, *plan.lineage):
-                references[row] = stored.means
-        sites = [batch.site for batch in plan.batches]
+        width, references = self.architecture().width, []
+        for name, statistics in self._statistics.items():
+            known = self._references_of(name)
+            references.append(torch.zeros(len(statistics.labels), width) if known is None else known)
+        sites = [name.site for name in self._statistics]
         return population_of(sites, list(self._statistics.values()), references, self.classes)
+
+    def _references_of(self, name: BatchName) -> Tensor | None:
+        plan, stored = self._plan, self._plan.store.get(References, str(name))
+        is_earlier = any(batch.name == name for batch in plan.earlier)
+        return stored.means if stored and is_earlier and stored.release in (0, *plan.lineage) else None
 
     def train(self) -> Network:
         self._has_trained = True
@@ -119,14 +130,17 @@ class StageFitting:
             self.references[b.name] if b.name in self.references else self._sealed_means(b, head) for b in plan.batches
         ]
         patients = torch.tensor([count for batch in plan.batches for count in batch.offer.patients.values()])
-        return self._by_class(patients[:, None] * torch.cat(means))
+        return self._by_class(patients[:, None] * torch.cat(means), plan.batches)
 
     def _sealed_means(self, batch: Contribution, network: Network) -> Tensor:
         """Under a network that has changed since, they come from stand-ins."""
         if not self._has_trained:
             stored = self._plan.store.get(References, str(batch.name))
             return stored.means if stored else torch.zeros(len(batch.offer.patients), network.architecture.width)
-        statistics, built = self._statistics[batch.name], network.build()
-        generator = torch.Generator().manual_seed(derive_seed(self.seed, "class means", *batch.name))
+        return self._means_of_stand_ins(batch.name, network)
+
+    def _means_of_stand_ins(self, name: BatchName, network: Network) -> Tensor:
+        statistics, built = self._statistics[name], network.build()
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, "class means", *name))
         noise = statistics.slide_scatter.draw(STAND_INS_FOR_A_MEAN, generator)
         return torch.stack([embed(built, map(Bag, (mean + noise)[:, None])).mean(0) for mean in statistics.slide_means])

@@ -12,7 +12,15 @@ from fedslide.common.storage.store import Store
 from fedslide.common.tasks.task import ClassName, Task
 from fedslide.server.exchange.messenger import CancelledError
 from fedslide.server.history.lineage import ancestry
-from fedslide.server.history.records import Contribution, Federation, Stage, UsualDistance, open_stage
+from fedslide.server.history.records import (
+    Contribution,
+    Federation,
+    ReleaseNote,
+    Stage,
+    TaskScore,
+    UsualDistance,
+    open_stage,
+)
 
 
 class StagePlan:
@@ -24,7 +32,7 @@ class StagePlan:
         self.spec = self.federation.spec
         self.tasks = {task.name: task for task in store.all(Task)}
 
-        notes = ancestry(store, stage.parent)
+        self.notes = notes = ancestry(store, stage.parent)
         self.lineage = tuple(note.number for note in notes)
         self.previous = store.get(Model, stage.parent)
         self.earlier = notes[0].batches if notes else ()
@@ -35,8 +43,9 @@ class StagePlan:
         for batch in self.batches:
             patients.update({ClassName(batch.offer.task, label): n for label, n in batch.offer.patients.items()})
         self.old_classes = self.previous.classes if self.previous else ()
-        self.classes = (*self.old_classes, *sorted(set(patients) - set(self.old_classes)))
+        self.classes = (*self.old_classes, *sorted(set(stage.classes or patients) - set(self.old_classes)))
         self.patients = tuple(patients[name] for name in self.classes)
+        """Of the batches that came with counts."""
         self.gated_against = stage.parent if self.federation.gated and not stage.relearns else 0
         """A withdrawal must be released, however much it costs."""
 
@@ -59,6 +68,21 @@ class StagePlan:
             heads=tuple(heads),
             fusion=Fusion.usual(heads),
         )
+
+    def publish(self, model: Model, scores: dict[str, TaskScore | None], warning: str = "") -> None:
+        """Inside `saving`."""
+        stage = self.stage
+        note = ReleaseNote(
+            number=stage.number,
+            batches=self.batches,
+            scores=scores,
+            base=stage.base,
+            dropped=(*(self.notes[0].dropped if self.notes else ()), *stage.dropped),
+            remark="; ".join(filter(None, ["after a withdrawal" * stage.relearns, warning])),
+            privacy=model.privacy,
+        )
+        self.store.put(model, stage.number)
+        self.store.put(note, stage.number)
 
     @contextmanager
     def saving(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fedslide.server.exchange.messenger import Messenger
-from fedslide.server.history.records import ReleaseNote, UsualDistance
+from fedslide.server.history.records import UsualDistance
 from fedslide.server.history.tensors import References
 from fedslide.server.stages.calibrate import calibrate
 from fedslide.server.stages.collect import Collector
@@ -18,20 +18,10 @@ def run_stage(plan: StagePlan, messenger: Messenger, on_round: Callable[[int], N
     found = calibrate(collector, fitting.candidate())
     if found.regressions:
         return found.regressions
-    inherited = store.require(ReleaseNote, stage.parent).dropped if stage.parent else ()
-    note = ReleaseNote(
-        number=stage.number,
-        batches=plan.batches,
-        scores=found.scores,
-        base=stage.base,
-        dropped=(*inherited, *stage.dropped),
-        remark="after a withdrawal" if stage.relearns else "",
-    )
     with plan.saving():
         for name, means in (fitting.references | found.references).items():
             store.put(References(means=means, release=stage.number), str(name))
         for name, distance in found.usual_distances.items():
             store.put(UsualDistance(value=distance, release=stage.number), str(name))
-        store.put(found.model, stage.number)
-        store.put(note, stage.number)
+        plan.publish(found.model, found.scores)
     return []

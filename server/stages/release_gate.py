@@ -21,6 +21,13 @@ def regressions(tallies: Sequence[Subtotal]) -> list[str]:
     for task, own in by_task.items():
         lost, gained = map(float, Tally.of(added_up(own))[-2:])
         patients = sum(tally.patients for tally in own)
-        if task is not None and lost - gained > max(STANDARD_ERRORS * (lost + gained) ** 0.5, LEAST_DROP * patients):
-            found.append(f"on {task} it lost {lost:.0f} and gained {gained:.0f} of {patients} validation patients")
+        found += [] if task is None else regression(task, lost, gained, patients)
     return found
+
+
+def regression(task: str, lost: float, gained: float, patients: float, noise: float = 0) -> list[str]:
+    """`noise` is the standard deviation on each of the first two counts."""
+    error = (max(lost + gained, 0) + 2 * noise**2) ** 0.5
+    if lost - gained <= max(STANDARD_ERRORS * error, LEAST_DROP * patients):
+        return []
+    return [f"on {task} it lost {lost:.0f} and gained {gained:.0f} of {patients:.0f} validation patients"]

@@ -45,7 +45,7 @@ def train(
         sites=max(len(trainers), 1),
         **supplied,
     )
-    learner, done = _first_weights(plan, architecture, training.text_width)
+    learner, done = starting_learner(plan, architecture, training.text_width)
     state = Checkpoint(round=done, weights=learner.to_vector(), classes=plan.classes)
     if not plan.taught:  # What was withdrawn came last, or the other batches' sites are away.
         with plan.saving():
@@ -66,7 +66,7 @@ def train(
     return Network.of(learner.network)
 
 
-def _first_weights(plan: StagePlan, architecture: Architecture, text_width: int) -> tuple[Learner, int]:
+def starting_learner(plan: StagePlan, architecture: Architecture, text_width: int) -> tuple[Learner, int]:
     """With the number of rounds that are done. A class goes when the only site that had it is lost."""
     seed, store = plan.federation.seed, plan.store
     stored = store.get(Checkpoint, plan.stage.number)

@@ -25,6 +25,7 @@ import torch
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.exchange.site import Site
+from fedslide.common.daemon.identity import new_key
 from fedslide.common.daemon.state_folder import open_store
 from fedslide.common.daemon.supervisor import free_port
 from fedslide.common.exchange.flower_private import Control
@@ -49,7 +50,9 @@ def our_rounds(root: Path, width: int, patches: int) -> tuple[float, float, int]
         for site in sites:
             shape = Shape([site], patients=8, regions=(1, 1), width=width, patches=patches)
             data = generate_cohort(root / f"data-{site}", [built_in_tasks()["nsclc"]], shape)
-            net.command("site", "add", net.join(site), "nsclc", "--data", data, "--features-from", "synthetic")
+            net.command(
+                "site", "add", net.join(site, noise=False), "nsclc", "--data", data, "--features-from", "synthetic"
+            )
         net.start("coordinator", *sites)
         wait_for(lambda: len((store.get(Activity) or Activity()).waiting) == len(sites))
         net.command("coordinator", "add-task", net.folder, "nsclc")
@@ -62,7 +65,7 @@ def our_rounds(root: Path, width: int, patches: int) -> tuple[float, float, int]
 
 
 def training_seconds(folder: Path, weights: torch.Tensor) -> float:
-    site = Site(open_store(folder, "site"), METHODS, Cache(), torch.device("cpu"), "", folder)
+    site = Site(open_store(folder, "site"), METHODS, Cache(), torch.device("cpu"), new_key(), folder)
     torch.set_num_threads(max(1, usable_cores() // 2))
     return min(
         timeit.repeat(lambda: site.trainer.train(WeightChange(stage=1, round=1, weights=weights)), number=1, repeat=3)

@@ -51,7 +51,7 @@ def site_alone(data: Path, root: Path) -> tuple[int, float | None]:
     rows = ((slide.slide_id, slide.patient, slide.task, slide.label) for slide in slides)
     write_table(own / "labels.csv", ("slide_id", "patient_id", "task", "label"), rows)
     with Loopback(root, "--features-from", "any", "--gather", 0, "--set", "rounds=2") as net:
-        site = SiteFolder(net.join("site"))
+        site = SiteFolder(net.join("site", noise=False))
         for number, task in enumerate(infer_tasks(slides)):
             write_file(file := root / f"{number}.toml", task.to_toml())
             add_task(net.folder, str(file))

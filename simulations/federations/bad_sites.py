@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fedslide.client.exchange.site import Site
-from fedslide.client.privacy.gate import Outgoing
+from fedslide.client.privacy.gate import Outgoing, ToNoise
 from fedslide.common.exchange import messages
 from fedslide.common.sums.batches import Offer
 from fedslide.common.sums.statistics import BatchStatistics
@@ -24,8 +24,10 @@ def spoiling(offer: Callable[[Offer], Offer] = lambda offer: offer, **spoilers: 
             reply = honest.reply.replace(offers=tuple(map(offer, honest.reply.offers)))
             return Outgoing(reply, honest.cells)
 
-        def collect(self, request: messages.Collect) -> Outgoing:
+        def collect(self, request: messages.Collect) -> Outgoing | ToNoise:
             honest = super().collect(request)
+            if isinstance(honest, ToNoise):
+                return honest
             assert isinstance(honest.reply, messages.Subtotals)
             pairs = zip(request.sums, honest.reply.of_sums, strict=True)
             spoiled = (tuple(map(spoilers[each.kind], own)) if each.kind in spoilers else own for each, own in pairs)

@@ -12,15 +12,18 @@ from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.slide import Slide, grouped
 from fedslide.client.exchange.app import build_client_app
 from fedslide.client.exchange.site import Site
+from fedslide.client.privacy.audit import AuditEntry
+from fedslide.common.daemon.identity import new_key, public_key_of
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.exchange.flower_private import from_wire
 from fedslide.common.methods.protocol import Method
 from fedslide.common.model import Model, Network
+from fedslide.common.runtime.seeds import derive_seed
 from fedslide.common.storage.store import Store
 from fedslide.common.sums.batches import Policy
 from fedslide.common.tasks.task import Task
 from fedslide.server.exchange.messenger import Connection
-from fedslide.server.history.records import Federation, Timing
+from fedslide.server.history.records import Federation, Member, Timing
 from fedslide.server.scheduling.app import UNTIL_IDLE, build_server_app
 from fedslide.simulations.federations.grid import COORDINATOR_NODE, LocalGrid, context_of
 
@@ -36,7 +39,10 @@ class LocalFederation:
         policy: Policy,
         device: torch.device,
         cache: Cache,
+        epsilon: float | None = None,
+        draw: int = 0,
     ) -> None:
+        """The noise follows from the federation's seed and from `draw`, so that a simulation repeats."""
         self._methods = {federation.method: method}
         self.store = Store()
         # A network alone is there to show its forgetting, which the gate would hide.
@@ -45,15 +51,15 @@ class LocalFederation:
         for task in tasks:
             self.store.put(task, task.name)
         self.registries: dict[str, BatchRegistry] = {}
-        self.secrets: dict[str, str] = {}
-        """Sites' secrets. Those left out follow from the seed, so that a simulation repeats."""
+        self.sites: dict[str, Site] = {}
         self.impostors: dict[str, type[Site]] = {}
         """Sites that misbehave, for tests and benchmarks."""
+        self._identities: dict[str, bytes] = {}
         self._roster: dict[str, Connection] = {}
         self._apps: dict[int, ClientApp] = {}
         self.grid = LocalGrid(self._apps)
-        self._profile = Profile(name="", seed=federation.seed, **dict(policy))
-        self._device, self.cache = device, cache
+        self._profile = Profile(name="", seed=federation.seed, epsilon=epsilon, **dict(policy))
+        self._device, self.cache, self._draw = device, cache, draw
 
     def add(self, slides: Sequence[Slide], spec: FeatureSpec) -> None:
         """Give each slide to its site, which joins if it has not yet."""
@@ -64,13 +70,16 @@ class LocalFederation:
             for task, of_task in grouped(of_site, "task").items():
                 self.registries[name].add(task, of_task, spec)
 
-    def join(self, store: Store, folder: Path = Path()) -> None:
+    def join(self, store: Store, folder: Path = Path(), identity: bytes | None = None) -> None:
+        """A site that has joined before starts again, as after a crash."""
         name = store.require(Profile).name
-        secret = self.secrets.get(name, f"{self._profile.seed} {name}")
-        site = self.impostors.get(name, Site)(store, self._methods, self.cache, self._device, secret, folder)
-        node_id = COORDINATOR_NODE + len(self._apps) + 1
+        identity = self._identities[name] = identity or self._identities.get(name) or new_key()
+        self.store.put(Member(name=name, public_key=public_key_of(identity)), name)
+        seed = derive_seed(self._profile.seed, "noise", self._draw, name, len(store.keys(AuditEntry)))
+        site = self.impostors.get(name, Site)(store, self._methods, self.cache, self._device, identity, folder, seed)
+        node_id = self._roster[name].node_id if name in self._roster else COORDINATOR_NODE + len(self._apps) + 1
         self._apps[node_id] = build_client_app(site)
-        self.registries[name] = site.registry
+        self.sites[name], self.registries[name] = site, site.registry
         self._roster[name] = Connection(node_id, "the start")
 
     def overhear(self, listener: Callable[[str, bytes, bytes], None]) -> None:
@@ -90,7 +99,8 @@ class LocalFederation:
         """Run until no batch waits, and give the newest release."""
 
         def roster() -> dict[str, Connection | None]:
-            return {site: None if site in away else connection for site, connection in self._roster.items()}
+            admitted = (member.name for member in self.store.all(Member) if not member.revoked)
+            return {site: None if site in away else self._roster.get(site) for site in admitted}
 
         app = build_server_app(self.store, self._methods, roster, on_round)
         app(self.grid, context_of(COORDINATOR_NODE, {UNTIL_IDLE: True}))

@@ -43,17 +43,21 @@ class Loopback:
         self.root, self.folder, self.port = root, root / "coordinator", free_port()
         self.daemons: dict[str, subprocess.Popen[bytes]] = {}
         self._program = [*launcher, sys.executable, "-m", "fedslide"]
+        # The sites' counters of spending go when their folders do.
+        self._environment = {"XDG_STATE_HOME": str(root / "counters")}
         self.command("coordinator", "init", self.folder, "--address", f"127.0.0.1:{self.port}", *init_options)
 
     def command(self, *arguments: object) -> str:
-        done = subprocess.run([*self._program, *map(str, arguments)], capture_output=True, text=True)
+        done = subprocess.run(
+            [*self._program, *map(str, arguments)], capture_output=True, text=True, env=os.environ | self._environment
+        )
         if done.returncode:
             raise RuntimeError(f"{arguments[:2]} ended with status {done.returncode}: {done.stdout}{done.stderr}")
         return done.stdout
 
-    def join(self, name: str, admit: bool = True) -> Path:
-        site = self.root / name
-        self.command("site", "init", site, "--invitation", self.folder / "invitation.toml", "--name", name)
+    def join(self, name: str, admit: bool = True, noise: bool = True) -> Path:
+        site, policy = self.root / name, () if noise else ("--epsilon", "none")
+        self.command("site", "init", site, "--invitation", self.folder / "invitation.toml", "--name", name, *policy)
         if admit:
             self.command("coordinator", "admit", self.folder, site / "request.toml")
         return site
@@ -63,7 +67,7 @@ class Loopback:
             with (self.root / f"{name}.log").open("ab") as log:
                 command = [*self._program, _side(name), "run", str(self.root / name), *self.run_options.get(name, ())]
                 self.daemons[name] = subprocess.Popen(
-                    command, stdout=log, stderr=log, env={**os.environ, **environment}
+                    command, stdout=log, stderr=log, env={**os.environ, **self._environment, **environment}
                 )
 
     def stop(self, *names: str) -> list[int]:

@@ -7,7 +7,6 @@ from statistics import fmean, stdev
 import numpy as np
 from scipy.special import stdtrit
 
-from fedslide.client.cohorts.slide import Slide
 from fedslide.common.output.tables import Cell, Estimate, Table
 from fedslide.common.questions.scores import ABSTENTION_HEADINGS, calibration_error, mean_of
 from fedslide.simulations.results import FoldResult, MethodResult, Results
@@ -51,10 +50,10 @@ def parent_of(name: str, results: Results) -> str | None:
 
 
 def score_rows(name: str, method: MethodResult, metrics: Iterable[str], spreads: bool = True) -> list[list[Cell]]:
-    """The method's row and, where it fuses several heads, one for each head alone."""
+    """The method's row and, where it fuses several heads, one for each head alone. Last come the home models."""
 
     def row(label: str, means: Mapping[str, float | None], spread: Mapping[str, float | None]) -> list[Cell]:
-        return [label, *(Estimate(means[m], spread.get(m), digits=3 if "auc" in m else 1) for m in metrics)]
+        return [label, *(Estimate(means.get(m), spread.get(m), digits=3 if "auc" in m else 1) for m in metrics)]
 
     heads = method.heads if len(method.heads) > 1 else {}
     own = row(name, method.metrics, method.spread if spreads else {})
@@ -64,6 +63,7 @@ def score_rows(name: str, method: MethodResult, metrics: Iterable[str], spreads:
             row(f"  {head.replace('_', '-').replace('hit', 'HIT')} head" + f" of {name}" * spreads, means, {})
             for head, means in heads.items()
         ),
+        *([row("  home models" + f" of {name}" * spreads, method.home, {})] if method.home else []),
     ]
 
 
@@ -162,13 +162,16 @@ class Tables:
         right: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
         for name in names:
             for trial, outcome in self._runs[name]:
-                for slide, row in zip(trial.test, outcome.predictions, strict=True):
-                    right[_home(slide)][name].append(row.is_right)
+                for row in outcome.predictions:
+                    right[row.site][name].append(row.is_right)
+                    if self._methods[name].home and POOLED not in trial.variant.switches:
+                        right[row.site][f"{name}, home model"].append(row.is_right_at_home)
+        columns = list(next(iter(right.values())))
         rows: list[list[Cell]] = [
-            [site, len(own[names[0]]), *(Estimate(100 * fmean(own[name])) for name in names)]
+            [site, len(own[names[0]]), *(Estimate(100 * fmean(own[name])) for name in columns)]
             for site, own in sorted(right.items())
         ]
-        return Table(["Site", "Test slides", *names], rows)
+        return Table(["Site", "Test slides", *columns], rows)
 
     def costs(self) -> Table:
         def mean(folds: Sequence[FoldResult], field: str, unit: float) -> Estimate:
@@ -216,7 +219,3 @@ class Tables:
                 [key, str(usual), "; ".join(f"{name}: {own[key]}" for name, own in values.items() if own[key] != usual)]
             )
         return Table(["Setting", "Value", "Except"], rows)
-
-
-def _home(slide: Slide) -> str:
-    return str(slide.centre or slide.site)

@@ -1,6 +1,6 @@
 """Three sites learn five synthetic tasks through seeded faults, with no help but a restart of a daemon that has ended.
 
-    python -m fedslide.simulations.soak [--faults 50] [--seed 0] [--keep DIR]
+    python -m fedslide.simulations.soak [--no-noise] [--faults 50] [--seed 0] [--keep DIR]
 
 Linux only.
 """
@@ -21,6 +21,7 @@ SITES, TASKS, ROUNDS, LONGEST_STALL = ("North", "South", "West"), ("nsclc", "rcc
 
 def main() -> None:
     parser = parser_for(__doc__)
+    parser.add_argument("--no-noise", action="store_true", help="every site chooses --epsilon none")
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -40,8 +41,10 @@ def main() -> None:
             ROUNDS,
             faults,
             tell,
+            noise=not arguments.no_noise,
         )
-    tell(f"FAILED: {'; '.join(wrong)}." if wrong else "Every release opens, and the last is the undisturbed run's.")
+    held = "the last is the undisturbed run's" if arguments.no_noise else "no batch is lost, and no budget overspent"
+    tell(f"FAILED: {'; '.join(wrong)}." if wrong else f"Every release opens, {held}.")
     sys.exit(bool(wrong))
 
 

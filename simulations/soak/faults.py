@@ -17,7 +17,7 @@ from fedslide.simulations.soak.relay import Relay
 COORDINATOR, SITE = "coordinator", "site"
 KINDS = (
     *((COORDINATOR, what) for what in ("supervisor", "superlink", "worker", "gateway", "full disk")),
-    *((SITE, what) for what in ("supervisor", "supernode", "worker", "extractor", "full disk")),
+    *((SITE, what) for what in ("supervisor", "supernode", "worker", "extractor", "home", "full disk")),
     ("link", "cut"),
     ("link", "stall"),
 )

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from fedslide.client.cohorts.labels import infer_tasks, resolve_labels
 from fedslide.client.cohorts.slide import Slide
 from fedslide.common.output.progress import say
+from fedslide.common.privacy.accountant import Epsilon
 from fedslide.common.runtime.errors import InputError, refuse, suggest
 from fedslide.common.storage.records import Record
 from fedslide.common.sums.batches import Policy
@@ -57,6 +58,7 @@ class SyntheticPlan(Record):
 class ScenarioFile(Policy):
     """The policy's keys hold for every site."""
 
+    epsilon: Epsilon | None = None
     tasks: tuple[str, ...] = ()
     data: Path | None = None
     encoder: str | None = None

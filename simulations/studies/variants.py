@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,13 +10,14 @@ from fedslide.common.methods.buro import BuRo
 from fedslide.common.methods.fedslide import FedSlide
 from fedslide.common.methods.protocol import Method
 from fedslide.common.methods.supplies import TEXT_PROTOTYPES
+from fedslide.common.privacy.accountant import DEFAULT_EPSILON
 from fedslide.common.runtime.errors import InputError, look_up
 from fedslide.common.runtime.plugins import load_plugin
 from fedslide.common.settings import Settings
 from fedslide.simulations.baselines.slide_buffer import WholeSlides
 from fedslide.simulations.baselines.table import ALL_METHODS
 
-POOLED, SMALL_BUFFER = "pooled", "small-buffer"
+POOLED, SMALL_BUFFER, PRIVATE, OPEN = "pooled", "small-buffer", "private", "open"
 # A file that still set one would run, and silently lack what it asks for.
 FORMER_FLAGS = (
     "keeps_regions",
@@ -47,6 +48,8 @@ def _is_ours(method: Method) -> bool:
 
 SWITCHES = {
     POOLED: Switch(lambda _: True),
+    PRIVATE: Switch(lambda _: True),
+    OPEN: Switch(lambda _: True),
     SMALL_BUFFER: Switch(
         lambda method: isinstance(method.buffer, BuRo | WholeSlides),
         {"buffer_regions": 1100, "buffer_slides": 10},
@@ -68,7 +71,19 @@ PAPER = (
     *("adafgrad+no-ppgd", "adafgrad+no-ovla", "adafgrad+no-ovla+no-ppgd"),
 )
 ABLATIONS = ("fedslide", *(f"fedslide+{switch}" for switch in SWITCHES if switch.startswith("no-")))
-GROUPS = {"paper": PAPER, "ablations": ABLATIONS, "all": (*ABLATIONS, *PAPER, "fedprox", "local")}
+JOINING = {
+    "alone": "local",
+    PRIVATE: f"fedslide+{PRIVATE}",
+    OPEN: f"fedslide+{OPEN}",
+    POOLED: f"fedslide+{POOLED}+{OPEN}",
+}
+"""What a hospital could do, each under its own name."""
+GROUPS = {
+    "joining": tuple(JOINING),
+    "paper": PAPER,
+    "ablations": ABLATIONS,
+    "all": (*ABLATIONS, *PAPER, "fedprox", "local"),
+}
 
 
 @dataclass(frozen=True)
@@ -78,10 +93,17 @@ class Variant:
     """Each is in `SWITCHES`, or is `setting=value`."""
     file: Path | None = None
     from_group: bool = False
+    called: str = ""
 
     @property
     def name(self) -> str:
-        return "+".join((self.base, *self.switches))
+        return self.called or "+".join((self.base, *self.switches))
+
+    def epsilon(self, given: float | None) -> float | None:
+        """Nothing leaves a site that stays alone."""
+        if OPEN in self.switches or self.stays_alone:
+            return None
+        return given or (DEFAULT_EPSILON if PRIVATE in self.switches else None)
 
     @property
     def sees_everything(self) -> bool:
@@ -130,6 +152,9 @@ def _read(entry: str, from_group: bool = False) -> Iterator[Variant]:
         for member in GROUPS[base]:
             yield from _read("+".join((member, *switches)), from_group=True)
         return
+    if base in JOINING and not is_file:
+        yield from (replace(each, called=entry) for each in _read("+".join((JOINING[base], *switches)), from_group))
+        return
     file = Path(path + is_file).absolute() if is_file and not base else None
     if file is None:
         look_up({**ALL_METHODS, **GROUPS}, path + is_file + base, "method")
@@ -138,6 +163,8 @@ def _read(entry: str, from_group: bool = False) -> Iterator[Variant]:
     elif file.stem in ALL_METHODS or "+" in file.stem:
         raise InputError(f"{file} has a built-in method's name, or a plus sign. Rename the file.")
     plain = Variant(file.stem if file else base, (), file)
+    if {PRIVATE, OPEN} <= set(switches):
+        raise InputError(f"{entry} is both private and open. Remove one switch.")
     for switch in switches:
         if "=" not in switch and not look_up(SWITCHES, switch, "switch").fits(plain.method()):
             raise InputError(f"{plain.base} has nothing for +{switch} to change. Remove that switch.")

@@ -85,6 +85,7 @@ class SavedRuns:
             [
                 self._setting,
                 trial.variant.source.hex(),
+                trial.epsilon,
                 [record.model_dump_json() for record in records],
                 [(rows(moment.slides), moment.away) for moment in trial.moments],
                 rows(trial.test),

@@ -105,19 +105,20 @@ class Examiner:
         found = SUBTYPE(self.classes).class_aucs(scores, self.truth, np.ones((1, len(self.truth))))
         return [[float(v[0]) for name, v in found.items() if name.task == task and v[0] >= 0] for task in self.tasks]
 
+    def final_scores(self, scores: Floats) -> Metrics:
+        return {
+            "acc": metrics.accuracy(self._predicted(scores, False), self.truth),
+            "bacc": metrics.balanced_accuracy(self._predicted(scores, False), self.truth),
+            "masked_acc": metrics.accuracy(self._predicted(scores, True), self.truth),
+            "auc": metrics.mean_of([value for task in self._class_aucs(scores) for value in task]),
+        }
+
     def summarise(self, history: Sequence[Snapshot], arrivals: Mapping[str, int], untrained: Floats | None) -> Metrics:
         """Every metric of one head. `arrivals` gives the first stage of each task; one that never came counts last."""
-        final = history[-1].known
         arrival = np.array([arrivals.get(task, len(history) - 1) for task in self.tasks])
         aucs = [self._class_aucs(snapshot.known) for snapshot in history]
         task_aucs = np.array([[metrics.mean_of(task) for task in stage] for stage in aucs], dtype=float)
-        found: Metrics = {
-            "acc": metrics.accuracy(self._predicted(final, False), self.truth),
-            "bacc": metrics.balanced_accuracy(self._predicted(final, False), self.truth),
-            "masked_acc": metrics.accuracy(self._predicted(final, True), self.truth),
-            "auc": metrics.mean_of([value for task in aucs[-1] for value in task]),
-            "mean_auc": lifelong.running_mean(task_aucs, arrival),
-        }
+        found = self.final_scores(history[-1].known) | {"mean_auc": lifelong.running_mean(task_aucs, arrival)}
         # The paper's transfer metrics are on masked accuracy.
         for masked, running, suffix in ((True, "mean_masked_acc", ""), (False, "macc", "_class_il")):
             table = np.array([self.task_accuracies(snapshot.known, masked) for snapshot in history])

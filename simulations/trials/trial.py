@@ -1,7 +1,7 @@
 """One method on one fold: a federation lives through the scenario, and each release is scored."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,17 +9,23 @@ import torch
 from torch import Tensor
 
 from fedslide.client.cohorts.cache import Cache
+from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.cohorts.slide import Slide
+from fedslide.client.home.refreshing import current_home
+from fedslide.client.privacy.budget import spending
 from fedslide.common.encoders.feature_spec import FeatureSpec
+from fedslide.common.heads.linear import ROUNDS
 from fedslide.common.model import Model
 from fedslide.common.networks.learner import Learner
 from fedslide.common.networks.table import class_of
+from fedslide.common.privacy.accountant import epsilon_of
 from fedslide.common.questions.scores import NEVER
 from fedslide.common.runtime.errors import InputError
 from fedslide.common.storage.tensor_records import TensorRecord
 from fedslide.common.sums.batches import Policy
 from fedslide.common.tasks.task import Task
-from fedslide.server.history.records import Federation, Hold
+from fedslide.server.history.records import Federation, Hold, ReleaseNote
+from fedslide.server.stages.noised.network import NETWORK_ROUNDS
 from fedslide.simulations.federations.local import LocalFederation
 from fedslide.simulations.results import FoldResult, Prediction, WithheldClass
 from fedslide.simulations.studies.timeline import Moment
@@ -42,6 +48,8 @@ class Trial:
     moments: list[Moment]
     test: list[Slide]
     policy: Policy
+    epsilon: float | None = None
+    with_homes: bool = False
 
 
 class TrialOutcome(TensorRecord):
@@ -49,6 +57,8 @@ class TrialOutcome(TensorRecord):
 
     result: FoldResult
     predictions: tuple[Prediction, ...]
+    probabilities: Tensor
+    """Of all the scenario's classes."""
     confidence: Tensor
     """The probability of the true class."""
     embeddings: Tensor | None
@@ -109,10 +119,16 @@ def run_trial(
         accuracies = zip(examiner.tasks, examiner.task_accuracies(snapshots[FUSED].known, False).tolist(), strict=True)
         by_stage.append({task: value for task, value in accuracies if arrivals.get(task, len(history) - 1) <= stage})
     federations = [party.federation for party in parties.values()]
+    final = history[-1][FUSED].known
+    at_home = _at_home(trial, federations[0], final, device) if shared and trial.with_homes else None
+    stores = [registry.store for federation in federations for registry in federation.registries.values()]
     result = FoldResult(
         fold=trial.fold,
         metrics=heads.pop(FUSED) | examiner.abstention(history[-1][FUSED], verdicts),
         heads=heads,
+        home=None if at_home is None else examiner.final_scores(at_home),
+        epsilon_spent=trial.epsilon and epsilon_of(max(max(spending(store).values(), default=0) for store in stores)),
+        warnings=tuple(note.remark for each in federations for note in each.store.all(ReleaseNote) if note.remark),
         accuracy_by_stage=tuple(by_stage),
         fusion=shared.fusion if shared else None,
         thresholds=shared.thresholds if shared else None,
@@ -130,10 +146,10 @@ def run_trial(
         bytes_from_sites=federations[0].grid.bytes_from_sites if shared else 0,
         bytes_to_sites=federations[0].grid.bytes_to_sites if shared else 0,
     )
-    final = history[-1][FUSED].known
     outcome = TrialOutcome(
         result=result,
-        predictions=_predictions(examiner, final),
+        predictions=_predictions(examiner, final, verdicts.tolist(), final if at_home is None else at_home),
+        probabilities=torch.from_numpy(np.exp(final)),
         confidence=torch.from_numpy(np.exp(final[np.arange(len(final)), examiner.truth])),
         embeddings=embeddings,
     )
@@ -148,7 +164,7 @@ def _parties(trial: Trial, device: torch.device, cache: Cache) -> dict[str, Part
     policy = NOTHING_LEAVES if trial.variant.stays_alone else trial.policy
     return {
         name: Party(
-            LocalFederation(trial.federation, method, trial.tasks, policy, device, cache),
+            LocalFederation(trial.federation, method, trial.tasks, policy, device, cache, trial.epsilon, trial.fold),
             own,
             Examiner([trial.test[row] for row in own], trial.tasks, trial.federation.seed, cache, device),
         )
@@ -163,7 +179,7 @@ def _live(
     history: list[dict[str, Snapshot]] = []
     arrivals: dict[str, int] = {}
     per_stage = 1 / len(trial.moments) / len(parties)
-    per_round = per_stage / (trial.federation.settings.rounds + 1)
+    per_round = per_stage / (1 + (ROUNDS + NETWORK_ROUNDS if trial.epsilon else trial.federation.settings.rounds))
     rounds: list[int] = []
 
     def on_round(number: int) -> None:
@@ -185,10 +201,29 @@ def _live(
     return history, arrivals
 
 
-def _predictions(examiner: Examiner, final: np.ndarray) -> tuple[Prediction, ...]:
-    found = []
-    for slide, row in zip(examiner.slides, final, strict=True):
+def _at_home(trial: Trial, federation: LocalFederation, released: np.ndarray, device: torch.device) -> np.ndarray:
+    """The release's answers, with each site's own rows answered by its home model."""
+    found = released.copy()
+    for site, registry in federation.registries.items():
+        rows = [row for row, slide in enumerate(trial.test) if slide.site == site]
+        if rows and (home := current_home(registry, BagLoader(federation.cache), device)) and home.local:
+            own = Examiner(
+                [trial.test[row] for row in rows], trial.tasks, trial.federation.seed, federation.cache, device
+            )
+            found[rows] = own.examine(home)[FUSED].known
+    return found
+
+
+def _predictions(
+    examiner: Examiner, released: np.ndarray, verdicts: Sequence[str], at_home: np.ndarray
+) -> tuple[Prediction, ...]:
+    def answer(row: np.ndarray) -> tuple[str, str, float]:
         task, label = examiner.classes[int(row.argmax())] if row.max() > NEVER else ("", "")
-        probability = round(float(np.exp(row.max())), 6)
-        found.append(Prediction(slide.slide_id, slide.task, slide.label, task, label, probability))
-    return tuple(found)
+        return task, label, round(float(np.exp(row.max())), 6)
+
+    return tuple(
+        Prediction(
+            s.slide_id, s.task, s.label, *answer(row), s.patient, str(s.centre or s.site), verdict, *answer(home)
+        )
+        for s, row, verdict, home in zip(examiner.slides, released, verdicts, at_home, strict=True)
+    )

@@ -12,6 +12,7 @@ import pytest
 
 import fedslide
 from fedslide.client.cohorts.bag_files import read_bag
+from fedslide.client.cohorts.cache import Cache
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.daemon.status import read_status
 from fedslide.client.privacy.audit import read_audit
@@ -20,8 +21,10 @@ from fedslide.common.model import Model
 from fedslide.common.storage.records import Record
 from fedslide.common.storage.store import Store
 from fedslide.server.daemon.releases import export
+from fedslide.server.daemon.status import read_status as coordinator_status
 from fedslide.server.history.records import Timing
-from helpers import head_scores, new_federation
+from fedslide.simulations.benchmarks.harness import accuracies
+from helpers import head_scores, new_federation, write_csv
 
 FIRST = Path(__file__).with_name("1")
 SIDES = {"coordinator": "server", "site": "client"}
@@ -76,21 +79,52 @@ def test_every_stored_record_opens(stopped, side):
         assert [(kind, len(Store(path).all(kinds[kind]))) for kind, _ in counts] == counts
 
 
-def reopened(root):
+def reopened(root, **policy):
     federation = new_federation()
     federation.store = open_store(root / "coordinator", "coordinator")
     federation.store.put(Timing(gather_seconds=0))
     sites = [SiteFolder(root / name) for name in ("North", "South")]
     for site in sites:
-        federation.join(site.store, site.path)
+        site.change_policy(policy)
+        federation.join(site.store, site.path, site.key)
     return federation, sites
 
 
+def newest_release(site):
+    site.store.require(Model, site.store.last(Model)).save(path := site.path.with_suffix(".safetensors"))
+    return path
+
+
+def test_by_default_an_unfinished_stage_starts_again_under_noise_and_keeps_what_was_learned(stopped):
+    federation, sites = reopened(stopped)
+    before, sent = federation.store.require(Model, 1), [len(read_audit(site.store).entries) for site in sites]
+    model = federation.settle()
+    assert (model.release, len(model.batches), model.privacy.complete) == (2, 4, False)
+    assert not coordinator_status(stopped / "coordinator").private
+    for site, count in zip(sites, sent, strict=True):
+        entries, _, fault = read_audit(site.store)
+        assert fault is None and all("noised" in e.kind or e.kind == "Announcement" for e in entries[count:])
+        status = read_status(site)
+        assert 0 < status.epsilon_spent <= 8 and status.uncovered_releases == (1, 2)
+        assert status.uncovered.batches == (1, 2) and status.uncovered.patients > 20
+    old = [s.replace(path=str(site.path / s.path)) for site in sites for s in site.registry.batch(1).slides]
+    assert accuracies(model, old, Cache())[0] >= accuracies(before, old, Cache())[0] - 10
+    fedslide.adapt(sites[0].path, labelled(old[::3], stopped / "shots"), stopped / "ours.st", features_from="synthetic")
+
+
+def labelled(slides, folder):
+    (folder / "features").mkdir(parents=True)
+    for slide in slides:
+        shutil.copy(slide.path, folder / "features" / f"{slide.slide_id}.h5")
+    write_csv(folder / "labels.csv", [{"slide_id": s.slide_id, "task": s.task, "label": s.label} for s in slides])
+    return folder
+
+
 def test_a_federation_that_was_stopped_in_mid_stage_ends_it_as_it_would_have(stopped):
-    assert_answers_as_before(stopped, "first", stopped / "North", features_from="synthetic")
-    (federation, sites), rounds = reopened(stopped), []
+    (federation, sites), rounds = reopened(stopped, epsilon=None), []
+    assert_answers_as_before(stopped, "first", newest_release(sites[0]), features_from="synthetic")
     assert federation.settle(rounds.append).release == 2 and rounds == [3, 4, 5, 6]
-    assert_answers_as_before(stopped, "second", stopped / "South", 1e-3, features_from="synthetic")
+    assert_answers_as_before(stopped, "second", newest_release(sites[1]), 1e-3, features_from="synthetic")
     for site in sites:
         assert [batch.state for batch in read_status(site).batches] == ["in release 1", "in release 2"]
         assert read_audit(site.store).fault is None

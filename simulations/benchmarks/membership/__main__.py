@@ -1,9 +1,9 @@
-"""How well the scatter, the class means and the weight updates tell a site's training patients from its others.
+"""How well the scatter, the class means and the updates tell a site's training patients from its others.
 
-    python -m fedslide.simulations.benchmarks.membership COHORT [--method statistics] [--policy mean_noise=1]...
+    python -m fedslide.simulations.benchmarks.membership COHORT [--method statistics] [--epsilon E|none]
 
-The tester holds each patient's features and label, and all that the coordinator received. For each policy it is tuned
-again: the AUC is the higher of its best single score, and of a logistic regression on all its scores that is fitted
+The tester holds each patient's features and label, and all that the coordinator received. It is tuned for each
+run: the AUC is the higher of its best single score, and of a logistic regression on all its scores that is fitted
 on the other sites. Patients are compared within a site and class.
 """
 
@@ -15,11 +15,13 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from fedslide.client.cohorts.cache import Cache
+from fedslide.common.privacy.accountant import DEFAULT_EPSILON, check_epsilon
 from fedslide.common.questions.scores import auc
 from fedslide.common.sums.batches import Policy
 from fedslide.simulations.benchmarks.harness import accuracies, parser_for
 from fedslide.simulations.benchmarks.membership.clues import all_clues
 from fedslide.simulations.benchmarks.membership.evidence import Lineup, gather
+from fedslide.simulations.benchmarks.membership.totals import attack_totals
 from fedslide.simulations.studies.scenario import Scenario
 from fedslide.simulations.studies.study import Reading, open_study
 
@@ -51,22 +53,23 @@ def main() -> None:
     parser.add_argument("cohort", type=Path)
     parser.add_argument("--scenario", default="auto")
     parser.add_argument("--method", default="fedslide", choices=("fedslide", "statistics"))
-    parser.add_argument("--policy", action="append", metavar="KEY=VALUE,KEY=VALUE")
+    parser.add_argument("--epsilon", default=DEFAULT_EPSILON, metavar="E|none")
+    parser.add_argument("--patients-per-direction", type=int, default=Policy().patients_per_direction, metavar="N")
     parser.add_argument("--fold", type=int, default=0)
     parser.add_argument("--tuning", action="store_true", help="test against patients held out of the training folds")
     arguments = parser.parse_args()
-    policies = [
-        Policy.from_user(dict(pair.split("=") for pair in text.split(",")), "--policy")
-        for text in arguments.policy or ()
-    ]
     with open_study(Scenario.load(arguments.scenario), Reading(arguments.cohort), 0, "cpu") as study:
         training, others = study.split(arguments.fold, arguments.tuning, 0)
-        for policy in policies or [Policy()]:
+        if arguments.epsilon == "none":
+            policy = Policy(patients_per_direction=arguments.patients_per_direction)
             evidence = gather(study, training, others, arguments.method, policy)
-            acc, bacc = accuracies(evidence.model, others, Cache())
-            clues = all_clues(evidence)
-            leaks = ", ".join(f"{name} {best_auc(evidence.lineups, scores):.3f}" for name, scores in clues.items())
-            print(f"{policy}\n  AUC: {leaks}. ACC {acc:.1f}, bACC {bacc:.1f}", flush=True)
+            model, lineups, clues = evidence.model, evidence.lineups, all_clues(evidence)
+        else:
+            epsilon = check_epsilon(arguments.epsilon)
+            model, lineups, clues = attack_totals(study, training, others, arguments.method, epsilon)
+        print("ACC {:.1f}, bACC {:.1f}".format(*accuracies(model, others, Cache())))
+        for name, scores in clues.items():
+            print(f"AUC {best_auc(lineups, scores):.3f}: {name}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Tests of membership. Each gives, for each lineup, several scores for each patient: `[patients, scores]`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -157,7 +157,7 @@ def _held_share(precision: Precision, scatter: Scatter) -> Callable[[Tensor], Te
     return share
 
 
-def all_clues(evidence: Evidence) -> dict[str, Sequence[Tensor]]:
+def all_clues(evidence: Evidence) -> dict[str, list[Tensor]]:
     found: dict[str, list[Tensor]] = {"scatter": [], "class means": [], "weight updates": []}
     outsider, site = None, None
     for lineup in evidence.lineups:

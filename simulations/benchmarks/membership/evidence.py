@@ -61,11 +61,35 @@ class Evidence:
         return next(stage.number for stage in self.store.all(Stage) if batch in (each.name for each in stage.batches))
 
 
+def federation_for(study: Study, method: str, policy: Policy, epsilon: float | None = None) -> LocalFederation:
+    chosen, cpu = Federation(method=method, settings=METHODS[method].defaults), torch.device("cpu")
+    return LocalFederation(chosen, METHODS[method], study.tasks, policy, cpu, Cache(), epsilon)
+
+
+def teach(federation: LocalFederation, study: Study, training: list[Slide]) -> Model:
+    for moment in study.timeline.moments(training):
+        federation.add(moment.slides, study.spec)
+        model = federation.settle()
+    assert model is not None
+    return model
+
+
+def lineups_of(federation: LocalFederation, model: Model, others: list[Slide]) -> list[Lineup]:
+    lineups = []
+    for name in model.batches:
+        batch = federation.registries[name.site].store.require(Batch, name.number)
+        for row, members in enumerate(grouped(batch.training, "label").values()):
+            if outside := [s for s in others if (s.site, s.class_name) == (name.site, members[0].class_name)]:
+                inside, slides = patients_of(members), [*members, *outside]
+                lineups.append(
+                    Lineup(name, row, slides, torch.tensor([p in inside for p in sorted(patients_of(slides))]))
+                )
+    return lineups
+
+
 def gather(study: Study, training: list[Slide], others: list[Slide], method: str, policy: Policy) -> Evidence:
-    cache, settings = Cache(), METHODS[method].defaults
-    federation = LocalFederation(
-        Federation(method=method, settings=settings), METHODS[method], study.tasks, policy, torch.device("cpu"), cache
-    )
+    """Without noise."""
+    federation = federation_for(study, method, policy)
     plans: dict[int, messages.TrainingPlan] = {}
     rounds: dict[int, dict[int, SeenRound]] = defaultdict(dict)
 
@@ -81,18 +105,8 @@ def gather(study: Study, training: list[Slide], others: list[Slide], method: str
             seen.changes[site] = dict(messages.unpack(from_wire(answered), messages.Subtotals).of_sums[0][0])["total"]
 
     federation.overhear(overhear)
-    for moment in study.timeline.moments(training):
-        federation.add(moment.slides, study.spec)
-        model = federation.settle()
-    assert model is not None
-    lineups = []
-    for name in model.batches:
-        batch = federation.registries[name.site].store.require(Batch, name.number)
-        for row, members in enumerate(grouped(batch.training, "label").values()):
-            if outside := [s for s in others if (s.site, s.class_name) == (name.site, members[0].class_name)]:
-                inside, slides = patients_of(members), [*members, *outside]
-                lineups.append(
-                    Lineup(name, row, slides, torch.tensor([p in inside for p in sorted(patients_of(slides))]))
-                )
+    model = teach(federation, study, training)
     statistics = {name: federation.store.require(BatchStatistics, str(name)) for name in model.batches}
-    return Evidence(federation.store, model, statistics, plans, rounds, lineups, cache.bag)
+    return Evidence(
+        federation.store, model, statistics, plans, rounds, lineups_of(federation, model, others), federation.cache.bag
+    )

@@ -8,6 +8,7 @@ from fedslide.client.batches.registry import BatchRegistry
 from fedslide.client.privacy.audit import AuditEntry, AuditHead, read_audit
 from fedslide.client.privacy.gate import Gate, Outgoing, PolicyError
 from fedslide.client.privacy.groups import validation_groups
+from fedslide.common.daemon.identity import new_key
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.exchange.joining import Catalogue
 from fedslide.common.exchange.messages import Reply, Subtotals
@@ -22,7 +23,7 @@ UPDATE = Subtotals(of_sums=((Subtotal(total=torch.ones(3)),),))
 @pytest.fixture
 def registry():
     store = Store()
-    store.put(Profile(name="North"))
+    store.put(Profile(name="North", epsilon=None))
     return BatchRegistry(store)
 
 
@@ -55,12 +56,12 @@ def test_patients_are_counted_not_slides(registry):
     assert offer(registry, [slide(patient, number=number) for number in range(9)]) == []
 
 
-def test_new_slides_of_a_sent_patient_are_set_aside(registry):
+def test_new_slides_of_a_sent_patient_join_no_batch(registry):
     first = patients(registry, "a", 5)
     offer(registry, first)
     again = [slide(one.patient, number=1) for one in first[:2]]
     assert offer(registry, again + patients(registry, "b", 3)) == [{"LUAD": 5}]
-    assert [(entry.slides, entry.reason[:9]) for entry in registry.withheld()] == [(3, "3 trainin"), (2, "set aside")]
+    assert [(entry.slides, entry.reason[:9]) for entry in registry.withheld()] == [(3, "3 trainin"), (2, "they serv")]
 
 
 def test_a_slide_is_known_by_its_bag_under_any_id(registry):
@@ -119,8 +120,8 @@ def cell(*numbers):
 
 
 def test_the_gate_refuses_small_and_overlapping_sums_even_after_a_restart(registry):
-    Gate(registry.store).let_out(Outgoing(UPDATE, [cell(1, 2, 3, 4, 5)]))
-    gate = Gate(registry.store)
+    Gate(registry.store, new_key()).let_out(Outgoing(UPDATE, [cell(1, 2, 3, 4, 5)]))
+    gate = Gate(registry.store, new_key())
     gate.let_out(Outgoing(UPDATE, [cell(1, 2, 3, 4, 5), cell(6, 7, 8, 9, 10)]))
     for cells in ([cell(11, 12, 13, 14)], [cell(1, 2, 3, 4, 5, 11)], []):
         with pytest.raises(PolicyError):
@@ -136,11 +137,11 @@ def test_the_gate_refuses_other_kinds_of_reply(registry):
         rows: torch.Tensor
 
     with pytest.raises(PolicyError, match="Embeddings may not leave"):
-        Gate(registry.store).let_out(Outgoing(Embeddings(rows=torch.ones(5, 3)), [cell(1, 2, 3, 4, 5)]))
+        Gate(registry.store, new_key()).let_out(Outgoing(Embeddings(rows=torch.ones(5, 3)), [cell(1, 2, 3, 4, 5)]))
 
 
 def send(registry):
-    Gate(registry.store).let_out(
+    Gate(registry.store, new_key()).let_out(
         Outgoing(UPDATE, [cell for batch in registry.open_batches() for cell in batch.cells()])
     )
 
@@ -175,7 +176,7 @@ def test_patients_who_were_taken_back_go_again_only_if_no_few_stand_out(registry
         send(registry)
         assert registry.open_batches()[0].number == 2
     with pytest.raises(PolicyError):
-        Gate(registry.store).let_out(Outgoing(UPDATE, [cell_of(b[1:])]))
+        Gate(registry.store, new_key()).let_out(Outgoing(UPDATE, [cell_of(b[1:])]))
 
 
 def test_a_batch_that_never_left_may_be_corrected_freely(registry):
@@ -205,7 +206,7 @@ TAMPERINGS = {
 def test_tampering_with_the_audit_record_shows(registry, complaint):
     registry.store.append(AuditEntry(time=0, kind="Update", size=9, patients=5, sha256="from before the chain"))
     for _ in range(3):
-        Gate(registry.store).let_out(Outgoing(UPDATE, [cell(1, 2, 3, 4, 5)]))
+        Gate(registry.store, new_key()).let_out(Outgoing(UPDATE, [cell(1, 2, 3, 4, 5)]))
     whole = read_audit(registry.store)
     assert (len(whole.entries), whole.fault, read_audit(registry.store, whole.links[1]).fault) == (4, None, None)
     assert "never had" in read_audit(registry.store, "another head").fault

@@ -8,12 +8,12 @@ from fedslide.client.batches.records import Batch
 from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.exchange.statistics import describe
 from fedslide.client.training.sampling import ReplaySource, replay_schedule, schedule
-from fedslide.client.training.stand_ins import StandIns
 from fedslide.common.bags import Bag, scale_rows
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.heads.moments import simulated_directions
 from fedslide.common.methods.buro import BuRo
 from fedslide.common.methods.class_buffer import ClassBuffer
+from fedslide.common.methods.stand_ins import StandIns
 from fedslide.common.settings import Settings
 from fedslide.common.sums.batches import Policy
 from fedslide.common.sums.population import population_of
@@ -77,7 +77,7 @@ def test_every_slide_is_in_every_round(slides):
     assert {index for step in steps for index in step} == set(range(slides))
 
 
-def statistics(patients, label="LUAD", offset=0.0, slides_of_first=1, secret="", **policy):
+def statistics(patients, label="LUAD", offset=0.0, slides_of_first=1, **policy):
     generator = torch.Generator().manual_seed(0)
     bags, slides = {}, []
     for patient in range(patients):
@@ -91,7 +91,6 @@ def statistics(patients, label="LUAD", offset=0.0, slides_of_first=1, secret="",
         BagLoader(SimpleNamespace(bag=lambda path: bags[path.removeprefix("./")])),
         sketch_matrix(8, 0),
         Policy(**policy),
-        secret,
     )
 
 
@@ -100,7 +99,6 @@ def statistics(patients, label="LUAD", offset=0.0, slides_of_first=1, secret="",
     [
         (19, {}, [0, 0, 0]),
         (29, {}, [2, 2, 5]),
-        (29, {"sketch_scatter": False}, [0, 2, 5]),
         (20, {"patients_per_direction": 8}, [2, 2, 6]),
     ],
 )
@@ -109,18 +107,10 @@ def test_the_scatter_is_cut_by_the_number_of_patients(patients, policy, directio
     assert [len(s.directions) for s in (found.sketch_scatter, found.slide_scatter, found.region_scatter)] == directions
 
 
-def test_noise_on_the_means_is_secret_repeats_and_has_its_stated_size():
-    clean, noisy = statistics(25), statistics(25, secret="ours", mean_noise=2)
-    assert noisy.to_bytes() == statistics(25, secret="ours", mean_noise=2).to_bytes()
-    assert not torch.allclose(noisy.sketch_means, statistics(25, secret="theirs", mean_noise=2).sketch_means)
-    expected = 2 * (clean.sketch_scatter.mean_variance / 25) ** 0.5
-    assert float((noisy.sketch_means - clean.sketch_means).std()) == pytest.approx(expected, rel=0.05)
-
-
 def test_stand_ins_sketches_vary_in_the_ways_that_real_ones_do():
     real, sent = (
         statistics(200, patients_per_direction=1).sketch_scatter.directions,
-        statistics(200, sketch_scatter=False),
+        statistics(200),
     )
     simulated = simulated_directions([sent], [A], sent.slide_means, [200], sketch_matrix(8, 0))
     assert (real @ simulated.T).square().sum() > 0.8 * (real @ real.T).norm() * (simulated @ simulated.T).norm()

@@ -158,7 +158,7 @@ def test_a_site_takes_a_batch_back_in_the_middle_of_a_stage(slides_and_spec):
     west = federation.registries["West"]
     model = federation.settle(lambda _: west.taken_back() or west.take_back(1))
     assert [str(name) for name in model.batches if name.site == "West"] == ["West/2"]
-    assert [lineage.withdrawn_in(federation.store, note) for note in federation.store.all(ReleaseNote)] == [
+    assert [lineage.erased_in(federation.store, note) for note in federation.store.all(ReleaseNote)] == [
         [("West", 1)],
         [],
         [],

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.common.model import Model
@@ -58,13 +59,13 @@ def test_three_sites_and_two_tasks(tmp_path):
         for site in ("South", "West"):
             net.command("extract", cohorts[site] / "slides", "--out", cohorts[site] / "features", *encoder)
         for site in ("North", "South"):
-            net.command("site", "add", net.join(site), "nsclc", "--data", cohorts[site])
+            net.command("site", "add", net.join(site, noise=False), "nsclc", "--data", cohorts[site])
         shutil.rmtree(cohorts["South"])
         net.start("North", "South")
         wait_for(lambda: (found := read_status(net.folder).releases) and len(found[-1].batches) == 2)
 
         # A site joins late, with a task that the coordinator does not know yet.
-        west = net.join("West", admit=False)
+        west = net.join("West", admit=False, noise=False)
         net.command("site", "add", west, "brca", "--data", cohorts["West"])
         net.start("West")
         wait_for(lambda: "not admitted" in net.command("site", "status", west))
@@ -118,7 +119,8 @@ def test_three_sites_and_two_tasks(tmp_path):
         assert not [path for path in (folder, *folder.rglob("*")) if path.stat().st_mode & 0o077]
 
 
-def test_a_short_soak_ends_in_the_simulators_model(tmp_path):
+@pytest.mark.parametrize("noise", [False, True])
+def test_a_short_soak_loses_nothing(tmp_path, noise):
     faults = [
         Fault("North", "supernode", 0),
         Fault("South", "full disk", 3),
@@ -127,5 +129,5 @@ def test_a_short_soak_ends_in_the_simulators_model(tmp_path):
         Fault("South", "worker", 0),
     ]
     told = []
-    assert soak(tmp_path, ("North", "South"), (LUNG, KIDNEY), 4, faults, told.append) == []
+    assert soak(tmp_path, ("North", "South"), (LUNG, KIDNEY), 4, faults, told.append, noise) == []
     assert len(told) == len(faults)

@@ -1,0 +1,140 @@
+"""The home model: a release, and a head fitted to one site's own patients without noise. It never leaves the site."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from fedslide.client.cohorts.apart import Apart
+from fedslide.client.cohorts.patients import patient_means, patient_weights
+from fedslide.client.cohorts.slide import Slide, patients_of
+from fedslide.common.heads.moments import SCALE, Moments
+from fedslide.common.heads.partial import HomeHead
+from fedslide.common.model import Model
+from fedslide.common.release.calibration import fit_thresholds
+from fedslide.common.release.familiarity import TaskShape, distances
+from fedslide.common.release.fusion import Fusion
+from fedslide.common.release.scorer import Scorer
+from fedslide.common.runtime.seeds import derive_seed
+from fedslide.common.settings import Settings
+from fedslide.common.sums.protocol import Subtotal
+from fedslide.common.sums.scatter import Scatter
+from fedslide.common.sums.sketch import sketch, sketch_matrix
+from fedslide.common.sums.validation import tally_of
+
+FEWEST_PATIENTS, FOLDS = 20, 5
+SHRINKAGE, PRIOR_STRENGTH, GREATEST_LOG_ODDS = 2.0, 0.25, 6
+# The weights of the release and of the site's own head before any patient is seen, and how far they may be from that.
+USUAL_WEIGHTS, DOUBT = (0.7, 0.5), 0.25
+# What a class loses, in log-odds, for never having been seen here. With more, the release could not name it.
+NEVER_SEEN = 1.5
+SLIDES_FOR_A_DISTANCE = 48
+
+
+class _Own(NamedTuple):
+    slides: Sequence[Slide]
+    labels: Tensor
+    sketches: Tensor
+
+    def where(self, chosen: Tensor) -> "_Own":
+        slides = [slide for slide, kept in zip(self.slides, chosen.tolist(), strict=True) if kept]
+        return _Own(slides, self.labels[chosen], self.sketches[chosen])
+
+
+def home_model(
+    release: Model, slides: Sequence[Slide], taught: Collection[str], apart: Apart, seed: int, device: torch.device
+) -> Model | None:
+    """None where the site has too few patients to help. `taught` are the patients that the release trained on."""
+    slides = [slide for slide in slides if slide.class_name in release.classes]
+    if not _are_enough(slides):
+        return None
+    matrix, scorer = sketch_matrix(release.spec.width, seed), Scorer(release, device)
+    on_device = matrix.to(device)
+    sketches = apart.kept("sketch", slides, lambda bag: sketch(bag.regions.to(device), on_device).cpu())
+    released = apart.answers(scorer, slides).log_probabilities()
+    readable = torch.tensor([slide.path not in apart.unreadable for slide in slides])
+    labels = torch.tensor([release.classes.index(slide.class_name) for slide in slides])
+    own, released = _Own(slides, labels, sketches).where(readable), released[readable]
+    if not _are_enough(own.slides):
+        return None
+
+    def solved(part: _Own) -> HomeHead:
+        return _solved(part, matrix, len(release.classes))
+
+    # Each patient is scored by a head that has not seen them.
+    order = sorted(patients_of(own.slides), key=lambda patient: derive_seed(seed, "home", patient))
+    fold_of = {patient: index % FOLDS for index, patient in enumerate(order)}
+    folds, scores = torch.tensor([fold_of[slide.patient] for slide in own.slides]), torch.zeros_like(released)
+    offsets = torch.zeros_like(released)
+    for fold in range(FOLDS):
+        head = solved(own.where(folds != fold))
+        scores[folds == fold] = head.scores(own.sketches[folds == fold])
+        offsets[folds == fold] = head.replace(elsewhere=-NEVER_SEEN).spread(torch.zeros(1, len(head.rows)))
+
+    # Noise keeps a release from fitting its own patients much better than others. Without it they would flatter it.
+    is_private = bool(release.privacy and release.privacy.complete)
+    fair = torch.tensor([is_private or slide.patient not in taught for slide in own.slides])
+    judged, parts = own.where(fair), torch.stack([released, scores, offsets])[:, fair]
+    shares = patient_weights(judged.slides).sum(0).to_dense() if judged.slides else torch.zeros(0)
+    of_release, of_home = _weights(parts, judged.labels, shares)
+    outputs = (of_release * parts[0] + of_home * parts[1] + parts[2]).log_softmax(1)
+    tally = Subtotal(total=shares @ tally_of(outputs, judged.labels), patients=len(patients_of(judged.slides)))
+    settings = Settings(stated_accuracy=release.thresholds.stated_accuracy or Settings().stated_accuracy)
+    thresholds = fit_thresholds([tally], settings, has_shapes=False)
+    return release.replace(
+        heads=(*release.heads, solved(own).replace(elsewhere=-NEVER_SEEN / of_home).to_score()),
+        fusion=Fusion.of([*(of_release * weight for weight in release.fusion.weights), of_home]),
+        shapes=tuple(_at_home(shape, own.slides, apart) for shape in release.shapes)
+        if release.privacy
+        else release.shapes,
+        thresholds=thresholds.replace(greatest_distance=release.thresholds.greatest_distance),
+        calibrated=thresholds.stated_accuracy is not None,
+        local=True,
+    )
+
+
+def _are_enough(slides: Sequence[Slide]) -> bool:
+    return len(patients_of(slides)) >= FEWEST_PATIENTS and len({slide.class_name for slide in slides}) > 1
+
+
+def _solved(own: _Own, matrix: Tensor, classes: int) -> HomeHead:
+    rows = own.labels.unique().tolist()
+    by_class = [patient_means(part.slides, part.sketches) for part in (own.where(own.labels == row) for row in rows)]
+    residuals = torch.cat([patients - patients.mean(0) for patients in by_class])
+    moments = Moments(
+        means=torch.stack([patients.mean(0) for patients in by_class]),
+        scatter=Scatter.total([Scatter(directions=residuals, remainder=0, count=len(residuals))]),
+        shrinkage=SHRINKAGE,
+        allowances=torch.zeros(len(rows)),
+        priors=PRIOR_STRENGTH * SCALE * torch.tensor([len(patients) for patients in by_class]).log(),
+        greatest_margin=GREATEST_LOG_ODDS * SCALE,
+    )
+    return HomeHead.solve(matrix, moments, rows=tuple(rows), classes=classes)
+
+
+def _weights(scores: Tensor, labels: Tensor, shares: Tensor) -> list[float]:
+    """Of the first two of `scores [3, slides, classes]`, by least log-loss. The third is added as it is."""
+    usual, scores = torch.tensor(USUAL_WEIGHTS, dtype=torch.float64), scores.double()
+
+    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = torch.tensor(values, requires_grad=True)
+        outputs = (torch.tensordot(weights, scores[:2], 1) + scores[2]).log_softmax(1)
+        loss = ((weights - usual) / DOUBT).square().sum() / 2 - shares.double() @ outputs[range(len(labels)), labels]
+        return float(loss.detach()), torch.autograd.grad(loss, weights)[0].numpy()
+
+    return list(map(float, minimize(objective, USUAL_WEIGHTS, jac=True, bounds=[(0, None), (0.01, None)]).x))
+
+
+def _at_home(shape: TaskShape, slides: Sequence[Slide], apart: Apart) -> TaskShape:
+    """Noised means may be far from any real slide, so the site's own are added, and its own slides are usual."""
+    slides = [slide for slide in slides if slide.task == shape.task]
+    if len(patients_of(slides)) < FEWEST_PATIENTS / 2:
+        return shape
+    rows, labels = apart.rows(slides), np.array([slide.label for slide in slides])
+    means = torch.stack([rows[torch.from_numpy(labels == label)].mean(0) for label in np.unique(labels)])
+    shape = shape.replace(means=torch.cat([shape.means, means]))
+    sample = slides[:: len(slides) // SLIDES_FOR_A_DISTANCE + 1]
+    return shape.replace(usual=shape.usual + float(distances([shape], apart.bags(sample)).median()))

@@ -1,0 +1,1 @@
+"""The mathematics of the privacy promise: accounting, clipping, noise and masks."""

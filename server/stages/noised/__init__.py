@@ -1,0 +1,1 @@
+"""A stage under noise, in which the coordinator sees only noised totals."""
