@@ -1,4 +1,4 @@
-"""The demo: synthetic slides from three hospitals, extracted, learned in a federation, and predicted."""
+"""The demo: synthetic slides from three hospitals, extracted, learned in a private federation, and predicted."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -23,11 +23,13 @@ CLASSES = {
     ("brca", "IDC"): Look(nucleus=4, nuclei_per_mm2=4200, lumen=11, lumina_per_mm2=130),
     ("brca", "ILC"): Look(nucleus=2.5, nuclei_per_mm2=2000, elongation=3),
 }
-PATIENTS = 10
+# For each class at each hospital. With far fewer, the noise would drown what they teach.
+PATIENTS = 55
 ENCODER, INPUT_SIZE = "resnet50", 56
 SCENARIO = """\
 tasks = ["nsclc", "brca"]
 data = "cohort"
+epsilon = 8
 
 [settings.fedslide]
 width = 48
@@ -69,10 +71,10 @@ def _write_slides(folder: Path, rows: list[tuple[str, str, str, str, int]]) -> N
         rng = np.random.default_rng(derive_seed(name))
         usual = HOSPITALS[site]
         stain = Stain(usual.haematoxylin * rng.uniform(0.9, 1.1), usual.eosin * rng.uniform(0.9, 1.1))
-        blob = (rng.uniform(980, 1070), rng.uniform(980, 1070), rng.uniform(850, 970), rng.uniform(850, 970))
+        blob = (rng.uniform(490, 535), rng.uniform(490, 535), rng.uniform(470, 520), rng.uniform(470, 520))
         painter = tissue_painter(draw_texture(CLASSES[task, label], stain, 1.0, rng), [blob])
         with written_aside(folder / f"{name}.svs") as aside:
-            write_slide(aside, painter, (2048, 2048), mpp=1.0)
+            write_slide(aside, painter, (1024, 1024), mpp=1.0)
 
     make_folder(folder)
     with ThreadPoolExecutor(usable_cores()) as pool, progress("Writing slides", len(rows)) as advance:

@@ -24,13 +24,19 @@ from fedslide.common.sums.protocol import Subtotal
 from fedslide.common.sums.scatter import Scatter
 from fedslide.common.sums.sketch import sketch, sketch_matrix
 from fedslide.common.sums.validation import tally_of
+from fedslide.common.tasks.task import ClassName
 
 FEWEST_PATIENTS, FOLDS = 20, 5
-SHRINKAGE, PRIOR_STRENGTH, GREATEST_LOG_ODDS = 2.0, 0.25, 6
-# The weights of the release and of the site's own head before any patient is seen, and how far they may be from that.
-USUAL_WEIGHTS, DOUBT = (0.7, 0.5), 0.25
-# What a class loses, in log-odds, for never having been seen here. With more, the release could not name it.
-NEVER_SEEN = 1.5
+# Rare classes' means are rough, and so lie far from their slides. A negative prior makes up for that.
+SHRINKAGE, PRIOR_STRENGTH, GREATEST_LOG_ODDS = 1.0, -0.15, 6
+# The weight of the release, and of the site's own head, before any patient is seen, and how far it may be from that.
+USUAL_WEIGHT, DOUBT = 0.5, 0.25
+# A release does better on the patients that taught it than it will on others, so at a large site it keeps only
+# this share of its weight. At a site of so many patients, it keeps the root of that.
+AFTER_FLATTERY, MIDDLING_SITE = 0.12, 100
+# What a class loses for never having been seen here, where its task has, and where it has not. With more, the
+# release could not name it.
+NEVER_SEEN, TASK_NEVER_SEEN = 2.0, 0.6
 SLIDES_FOR_A_DISTANCE = 48
 
 
@@ -62,30 +68,30 @@ def home_model(
         return None
 
     def solved(part: _Own) -> HomeHead:
-        return _solved(part, matrix, len(release.classes))
+        return _solved(part, matrix, release.classes)
 
     # Each patient is scored by a head that has not seen them.
     order = sorted(patients_of(own.slides), key=lambda patient: derive_seed(seed, "home", patient))
     fold_of = {patient: index % FOLDS for index, patient in enumerate(order)}
     folds, scores = torch.tensor([fold_of[slide.patient] for slide in own.slides]), torch.zeros_like(released)
-    offsets = torch.zeros_like(released)
     for fold in range(FOLDS):
         head = solved(own.where(folds != fold))
         scores[folds == fold] = head.scores(own.sketches[folds == fold])
-        offsets[folds == fold] = head.replace(elsewhere=-NEVER_SEEN).spread(torch.zeros(1, len(head.rows)))
 
-    # Noise keeps a release from fitting its own patients much better than others. Without it they would flatter it.
+    # Noise keeps a release from fitting its own patients far better than others. Without it they are no guide at all.
     is_private = bool(release.privacy and release.privacy.complete)
     fair = torch.tensor([is_private or slide.patient not in taught for slide in own.slides])
-    judged, parts = own.where(fair), torch.stack([released, scores, offsets])[:, fair]
+    judged, parts = own.where(fair), torch.stack([released, scores])[:, fair]
     shares = patient_weights(judged.slides).sum(0).to_dense() if judged.slides else torch.zeros(0)
-    of_release, of_home = _weights(parts, judged.labels, shares)
-    outputs = (of_release * parts[0] + of_home * parts[1] + parts[2]).log_softmax(1)
+    kept = AFTER_FLATTERY ** (len(order) / (len(order) + MIDDLING_SITE)) if is_private else 1
+    weights = _weights(parts, judged.labels, shares, [USUAL_WEIGHT] * 2) * torch.tensor([kept, 1])
+    weights *= _weights(torch.tensordot(weights, parts, 1)[None], judged.labels, shares, [1])
+    (of_release, of_home), outputs = weights.tolist(), torch.tensordot(weights, parts, 1).log_softmax(1)
     tally = Subtotal(total=shares @ tally_of(outputs, judged.labels), patients=len(patients_of(judged.slides)))
     settings = Settings(stated_accuracy=release.thresholds.stated_accuracy or Settings().stated_accuracy)
     thresholds = fit_thresholds([tally], settings, has_shapes=False)
     return release.replace(
-        heads=(*release.heads, solved(own).replace(elsewhere=-NEVER_SEEN / of_home).to_score()),
+        heads=(*release.heads, solved(own).to_score()),
         fusion=Fusion.of([*(of_release * weight for weight in release.fusion.weights), of_home]),
         shapes=tuple(_at_home(shape, own.slides, apart) for shape in release.shapes)
         if release.privacy
@@ -100,7 +106,7 @@ def _are_enough(slides: Sequence[Slide]) -> bool:
     return len(patients_of(slides)) >= FEWEST_PATIENTS and len({slide.class_name for slide in slides}) > 1
 
 
-def _solved(own: _Own, matrix: Tensor, classes: int) -> HomeHead:
+def _solved(own: _Own, matrix: Tensor, classes: Sequence[ClassName]) -> HomeHead:
     rows = own.labels.unique().tolist()
     by_class = [patient_means(part.slides, part.sketches) for part in (own.where(own.labels == row) for row in rows)]
     residuals = torch.cat([patients - patients.mean(0) for patients in by_class])
@@ -112,20 +118,21 @@ def _solved(own: _Own, matrix: Tensor, classes: int) -> HomeHead:
         priors=PRIOR_STRENGTH * SCALE * torch.tensor([len(patients) for patients in by_class]).log(),
         greatest_margin=GREATEST_LOG_ODDS * SCALE,
     )
-    return HomeHead.solve(matrix, moments, rows=tuple(rows), classes=classes)
+    held = {classes[row].task for row in rows}
+    elsewhere = -torch.tensor([NEVER_SEEN if name.task in held else TASK_NEVER_SEEN for name in classes])
+    return HomeHead.solve(matrix, moments, rows=tuple(rows), elsewhere=elsewhere)
 
 
-def _weights(scores: Tensor, labels: Tensor, shares: Tensor) -> list[float]:
-    """Of the first two of `scores [3, slides, classes]`, by least log-loss. The third is added as it is."""
-    usual, scores = torch.tensor(USUAL_WEIGHTS, dtype=torch.float64), scores.double()
+def _weights(scores: Tensor, labels: Tensor, shares: Tensor, usual: Sequence[float]) -> Tensor:
+    """For `scores [heads, slides, classes]`, by least log-loss."""
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         weights = torch.tensor(values, requires_grad=True)
-        outputs = (torch.tensordot(weights, scores[:2], 1) + scores[2]).log_softmax(1)
-        loss = ((weights - usual) / DOUBT).square().sum() / 2 - shares.double() @ outputs[range(len(labels)), labels]
+        outputs = torch.tensordot(weights, scores.double(), 1).log_softmax(1)[torch.arange(len(labels)), labels]
+        loss = ((weights - torch.tensor(usual)) / DOUBT).square().sum() / 2 - shares.double() @ outputs
         return float(loss.detach()), torch.autograd.grad(loss, weights)[0].numpy()
 
-    return list(map(float, minimize(objective, USUAL_WEIGHTS, jac=True, bounds=[(0, None), (0.01, None)]).x))
+    return torch.tensor(minimize(objective, usual, jac=True, bounds=[(1e-3, None)] * len(usual)).x).float()
 
 
 def _at_home(shape: TaskShape, slides: Sequence[Slide], apart: Apart) -> TaskShape:

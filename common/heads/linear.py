@@ -14,19 +14,19 @@ from fedslide.common.sums.gradients import BIAS_INPUT, LinearGradient, Whitening
 from fedslide.common.sums.scatter import Scatter
 from fedslide.common.sums.statistics import BatchStatistics, counts_of
 
-ROUNDS, MOMENTUM, LAST_RATE = 30, 0.76, 0.7
+ROUNDS, MOMENTUM, LAST_RATE = 30, 0.74, 0.52
 # A step on a summed gradient is one over: so many times its noise, plus its patients over the greatest rate.
-CAUTION, GREATEST_RATE = 11.5, 35.0
+CAUTION, GREATEST_RATE = 11.0, 29.0
 # A task's rows learn at half the rate if its new patients are as few as so many times a gradient's noise.
-FEW_PATIENTS = 5.0
-OLD_RATE, OLD_RATE_FROM_SHARE = 0.23, 0.1
-WHITENING_POWER, RIDGE, BETWEEN_WEIGHT, MOST_DIRECTIONS = 0.34, 0.041, 0.4, 64
+FEW_PATIENTS = 4.0
+OLD_RATE, OLD_RATE_FROM_SHARE = 0.3, 0.1
+WHITENING_POWER, RIDGE, BETWEEN_WEIGHT, MOST_DIRECTIONS = 0.31, 0.05, 0.25, 64
 # Shares of the log prior that are taken off the logits: by the loss, and afterwards.
-PRIOR_IN_LOSS, PRIOR_AFTER = 0.13, 0.45
+PRIOR_IN_LOSS, PRIOR_AFTER = 0.1, 0.5
 
 
 class LinearHead(Head):
-    kind, usual_share, budget_share = "linear", 0.8, 0.51
+    kind, usual_share, budget_share = "linear", 1.0, 0.51
     weight: Tensor  # [classes, D]
     bias: Tensor
     priors: Tensor

@@ -4,6 +4,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedslide.common.bags import Bag
 from fedslide.common.heads.closed_form import ClosedFormHead
@@ -15,14 +16,13 @@ LOWEST_SCORE = -12.0
 class PartialHead(ClosedFormHead):
     rows: tuple[int, ...]
     """The model's classes that it knows."""
-    classes: int
-    elsewhere: float = 0
-    """Its score for each of the others, where its best class has 0."""
+    elsewhere: Tensor  # [classes]
+    """Its scores for the others, where its best class has 0."""
 
     def spread(self, own: Tensor) -> Tensor:
         """From scores of its own classes to those of all."""
         behind = (own - own.amax(-1, keepdim=True)).clamp_min(LOWEST_SCORE)
-        return own.new_full((len(own), self.classes), self.elsewhere).index_copy(1, torch.tensor(self.rows), behind)
+        return self.elsewhere.expand(len(own), -1).index_copy(1, torch.tensor(self.rows), behind)
 
     def scores(self, descriptors: Tensor) -> Tensor:
         return self.spread(super().scores(descriptors))
@@ -33,11 +33,15 @@ class PartialHead(ClosedFormHead):
         return super().relevance(bag, descriptor, slope[0])
 
     def fits(self, classes: int, features: int) -> bool:
-        has_rows = classes == self.classes and len(set(self.rows).intersection(range(classes))) == len(self.rows)
-        return has_rows and super().fits(len(self.rows), features)
+        has_rows = len(set(self.rows).intersection(range(classes))) == len(self.rows)
+        return (
+            (self.elsewhere.dtype, *self.elsewhere.shape) == (torch.float32, classes)
+            and has_rows
+            and super().fits(len(self.rows), features)
+        )
 
     def adapted(self, shots: Shots) -> tuple[Self, float]:
-        return self.replace(classes=self.classes + len(shots.kin)), 0
+        return self.replace(elsewhere=pad(self.elsewhere, (0, len(shots.kin)))), 0
 
 
 class HomeHead(PartialHead):

@@ -9,7 +9,7 @@ from fedslide.common.privacy.clipping import Factors
 from fedslide.common.storage.tensor_records import TensorRecord
 from fedslide.common.sums.protocol import Over, Slides, Sum
 
-BIAS_INPUT, LONGEST_GRADIENT = 0.28, 0.82
+BIAS_INPUT, LONGEST_GRADIENT = 0.23, 0.82
 
 
 class Whitening(TensorRecord):

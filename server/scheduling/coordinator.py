@@ -94,7 +94,9 @@ class Coordinator:
             # A revoked site will not return.
             if not self.availability.has_quorum(others, holders) and losses.keys() <= self.messenger.roster().keys():
                 reason = "the stage has no quorum without it. It goes on when the site is back, or revoked"
-                waiting = (Waiting(site=s, task="", reason=f"it {loss.reason}, and {reason}") for s, loss in losses.items())
+                waiting = (
+                    Waiting(site=s, task="", reason=f"it {loss.reason}, and {reason}") for s, loss in losses.items()
+                )
                 report(self.store, waiting=tuple(waiting))
                 return
             if not is_paid_for:  # Without noise, sites cannot join a stage that has begun.

@@ -26,8 +26,9 @@ def regressions(tallies: Sequence[Subtotal]) -> list[str]:
 
 
 def regression(task: str, lost: float, gained: float, patients: float, noise: float = 0) -> list[str]:
-    """`noise` is the standard deviation on each of the first two counts."""
-    error = (max(lost + gained, 0) + 2 * noise**2) ** 0.5
+    """`noise` is the standard deviation on each of the first two counts. Under it a false alarm costs budget too."""
+    gained = max(gained, 0)
+    error = (max(lost + gained, 0) + 2 * noise**2) ** 0.5 + noise / 3
     if lost - gained <= max(STANDARD_ERRORS * error, LEAST_DROP * patients):
         return []
     return [f"on {task} it lost {lost:.0f} and gained {gained:.0f} of {patients:.0f} validation patients"]

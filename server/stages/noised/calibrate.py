@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fedslide.common.model import Model
+from fedslide.common.model import Model, Network
 from fedslide.common.release.calibration import PATIENTS_TO_CALIBRATE
 from fedslide.common.release.familiarity import TaskShape
 from fedslide.common.release.fusion import Fusion
@@ -19,6 +19,8 @@ from fedslide.server.stages.noised.fit import DISTANCES_SHARE, REFERENCES_SHARE,
 from fedslide.server.stages.release_gate import regression
 
 FUSION_SHARE, SURENESS_SHARE, VERDICTS_SHARE = 0.3, 0.4, 0.3
+# A network that has learned mostly from stand-ins deserves less than its usual weight.
+NETWORK_DISCOUNT = 0.5
 
 
 class Calibrated(NamedTuple):
@@ -31,7 +33,9 @@ class Calibrated(NamedTuple):
 def calibrate(fitting: NoisedStageFitting, candidate: Model) -> Calibrated:
     plan, total, sums = fitting.totals.plan, fitting.totals.total, _assessed(fitting, candidate)
     shapes = tuple(_with_usual_distance(shape, fitting, sums) for shape in candidate.shapes)
-    weights = torch.tensor([head.usual_share for head in candidate.heads])
+    weights = torch.tensor(
+        [head.usual_share * (NETWORK_DISCOUNT if isinstance(head, Network) else 1) for head in candidate.heads]
+    )
     if (previous := plan.previous) and [h.kind for h in previous.heads] == [h.kind for h in candidate.heads]:
         weights = (weights * torch.tensor(previous.fusion.weights).clamp_min(0.01) ** 3) ** (1 / 4)
     weights = stepped(weights, total(FusionSlopes(weights=weights), FUSION_SHARE, candidate=candidate))
@@ -40,14 +44,15 @@ def calibrate(fitting: NoisedStageFitting, candidate: Model) -> Calibrated:
 
     # Noise may be what held these batches, and the journal would give the same noise again.
     is_vouched = all(plan.store.has(Vouched, str(batch.name)) for batch in plan.stage.batches)
-    tasks, against = tuple(task.name for task in model.tasks), 0 if is_vouched else plan.gated_against
+    tasks = tuple(task.name for task in model.tasks)
+    gated = {name.task for name in plan.old_classes if plan.gated_against and not is_vouched}
     verdicts = total(Verdicts(tasks=tasks), VERDICTS_SHARE, candidate=model, against=plan.gated_against)
     scores: dict[str, TaskScore | None] = dict.fromkeys(tasks)
     worse = []
     for task, (right, wrong, lost, gained) in zip(tasks, verdicts.values.tolist(), strict=True):
         if (patients := right + wrong) > 6 * verdicts.noise:
             scores[task] = TaskScore(patients=round(patients), accuracy=min(max(right / patients, 0), 1))
-            worse += regression(task, lost, gained, patients, verdicts.noise) if against else []
+            worse += regression(task, lost, gained, patients, verdicts.noise) if task in gated else []
     thresholds = fit_noised_thresholds(sureness, plan.settings.stated_accuracy)
     model = model.replace(thresholds=thresholds, calibrated=patients_in(sureness) >= PATIENTS_TO_CALIBRATE)
     return Calibrated(model, scores, worse, sums)

@@ -46,7 +46,7 @@ class NoisedStageFitting(StageFitting):
         super().__init__(Collector(plan, messenger), on_round)
         self._heads = plan.method.heads_under_noise()
         self._trains = NetworkHead in self._heads
-        declared = statistics.all_shares(plan.spec.width) + DISTANCES_SHARE + REFERENCES_SHARE * self._trains
+        declared = statistics.ALL_SHARES + DISTANCES_SHARE + REFERENCES_SHARE * self._trains
         self.totals = NoisedCollector(plan, messenger, declared + sum(head.budget_share for head in self._heads))
         self._exact = next((note.batches for note in plan.notes if not note.privacy), ())
         """The batches of the releases from before there was noise."""
@@ -82,6 +82,7 @@ class NoisedStageFitting(StageFitting):
         found = statistics.estimate(self.totals.total, self.classes, tasks, earlier, plan.spec.width)
         self.own_sums = NoisedSums(statistics=tuple(found.batches), count_noise=found.count_noise)
         self._take_in(self.own_sums)
+        self.totals.shares.forgo(found.unspent)
         self.count_noise = found.count_noise
         self.patients = self._counts(list(self._statistics.values()))
         self.newcomers, self._own = self._counts([*untaught, *found.batches]), self._counts(found.batches)
@@ -93,7 +94,7 @@ class NoisedStageFitting(StageFitting):
                 f"too few patients for a useful private release of {', '.join(few)}: "
                 f"a task needs about {needed} in each of its classes"
             )
-            log.warning("Stage %d has %s.", plan.stage.number, self.warning)
+            log.info("Stage %d has %s.", plan.stage.number, self.warning)
         report(store, warning=self.warning)
 
     def _has_too_few(self, task: str, needed: int) -> bool:
@@ -113,7 +114,11 @@ class NoisedStageFitting(StageFitting):
         for head in self._plan.previous.heads if self._plan.previous else ():
             if isinstance(head, ClosedFormHead):
                 rows = tuple(range(len(head.bias)))
-                return [InheritedHead(**{**dict(head.to_score()), "rows": rows, "classes": len(self.classes)})]
+                return [
+                    InheritedHead(
+                        **{**dict(head.to_score()), "rows": rows, "elsewhere": torch.zeros(len(self.classes))}
+                    )
+                ]
         return []
 
     def _holding(self, heads: Sequence[Head]) -> Model:

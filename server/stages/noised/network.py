@@ -65,9 +65,11 @@ def train_top(supplies: Supplies, earlier: Tensor, ask: Callable[[Sum], Total], 
     bags = source.draw(rows, supplies.settings.min_regions, 0, torch.Generator().manual_seed(seed))
     drawn, labels = run_network(network, bags).slides, torch.from_numpy(source.labels[rows])
     width, norm = drawn.shape[1], network.last_norm()
+    # As in the warm-up, the offset keeps all but a share of the classes' frequencies out of the layer.
+    offset = (1 - supplies.settings.prior_strength) * supplies.patients.clamp_min(1).log()
     wanted = EmbeddingGradient(
         weight=network.head_weight.detach().clone(),
-        bias=network.head_bias.detach().clone(),
+        bias=network.head_bias.detach() + offset,
         scale=torch.ones(width),
         shift=torch.zeros(width),
         means=normalize(torch.zeros(classes, width).index_add_(0, labels, normalize(drawn))),
@@ -91,7 +93,7 @@ def train_top(supplies: Supplies, earlier: Tensor, ask: Callable[[Sum], Total], 
         )
     with torch.no_grad():
         network.head_weight.copy_(wanted.weight)
-        network.head_bias.copy_(wanted.bias)
+        network.head_bias.copy_(wanted.bias - offset)
         if norm:
             norm.weight.mul_(wanted.scale)
             norm.bias.mul_(wanted.scale).add_(wanted.shift)

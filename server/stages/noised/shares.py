@@ -7,9 +7,9 @@ from fedslide.common.privacy.accountant import budget_of
 from fedslide.common.sums.batches import BatchName
 from fedslide.common.sums.protocol import Over, Sum
 
-OWN_STAGE = 0.77
+OWN_STAGE = 0.8
 # A later stage may take `LATER / (age + LATER_DELAY)` of what a patient has left, so that it never runs out.
-LATER, LATER_DELAY = 1.67, 1.33
+LATER, LATER_DELAY = 1.8, 1.33
 VALIDATION_IN_OWN_STAGE = 0.5
 
 
@@ -23,6 +23,10 @@ class Shares:
         """
         self._budget, self._scale, self._ages, self._own = budget_of(epsilon), OWN_STAGE / declared, ages, own
         self._used = self._rehearsed = self._validated = 0.0
+
+    def forgo(self, share: float) -> None:
+        """A declared share that will not be asked for after all goes to the sums that are left."""
+        self._scale *= (OWN_STAGE - self._used) / (OWN_STAGE - self._used - share * self._scale)
 
     def take(self, wanted: Sum, share: float, rehearsed: float = 0) -> tuple[float, dict[BatchName, float]]:
         """The noise for the next sum, and for each batch the fraction of what is left that a patient may spend on it.

@@ -16,7 +16,10 @@ from fedslide.common.sums.statistics import BatchStatistics, counts_of
 from fedslide.common.tasks.task import ClassName
 
 CENTRE_SHARE, MEANS_SHARE, SCATTER_SHARE = 0.036, 0.106, 0.043
+ALL_SHARES = CENTRE_SHARE + MEANS_SHARE + SCATTER_SHARE
 WIDEST_SCATTER = 4096
+# No direction is taken to hold more than this share of the scatter.
+LEADING_SHARE = 0.15
 MOST_DIRECTIONS = 64
 
 
@@ -24,6 +27,8 @@ class Found(NamedTuple):
     batches: list[BatchStatistics]
     """One for each task."""
     count_noise: float
+    unspent: float
+    """The scatter's share, where noise would have hidden all of it."""
 
 
 class _Step(NamedTuple):
@@ -32,10 +37,6 @@ class _Step(NamedTuple):
     variances: Tensor
     """Of the rows' entries, about their mean."""
     noise: float
-
-
-def all_shares(width: int) -> float:
-    return CENTRE_SHARE + MEANS_SHARE + SCATTER_SHARE * (width <= WIDEST_SCATTER)
 
 
 def patients_needed(epsilon: float, sites: int, width: int) -> int:
@@ -62,7 +63,8 @@ def estimate(
     counts = step.counts.round().clamp_min(1).long()
     patients = int(sum(counts[own].sum() for own in rows))
     unit = Scatter(directions=torch.zeros(0, width), remainder=patients / width, count=patients)
-    if width <= WIDEST_SCATTER:
+    edge = step.noise * math.sqrt(2 * width * MEANS_SHARE / SCATTER_SHARE) / wanted.bound
+    if has_scatter := width <= WIDEST_SCATTER and LEADING_SHARE * patients > edge / 2:
         unit = _denoised(total(Products(means=step.means), SCATTER_SHARE), patients)
 
     batches = []
@@ -84,7 +86,7 @@ def estimate(
                 patch_variance=None,
             )
         )
-    return Found(batches, step.noise / COUNT_WEIGHT)
+    return Found(batches, step.noise / COUNT_WEIGHT, 0 if has_scatter else SCATTER_SHARE)
 
 
 def _refined(total: Callable[[Sum, float], Total], wanted: Residuals, share: float) -> _Step:

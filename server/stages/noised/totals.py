@@ -44,7 +44,7 @@ class NoisedCollector:
         gone, store = withdrawn(plan.store), plan.store
         stages = [note.reached_by for note in plan.notes if store.has(NoisedSums, note.number)]
         ages = {b.name: sum(b.name in held for held in stages) for b in plan.batches if b.name not in gone}
-        self._shares = Shares(plan.stage.epsilon, declared, ages, {batch.name for batch in plan.stage.batches})
+        self.shares = Shares(plan.stage.epsilon, declared, ages, {batch.name for batch in plan.stage.batches})
         self.round = self._asked = self._unmasked = 0
         self.most_patients: float = limits.BATCH_PATIENTS * len(plan.batches)
         """No sum is over more."""
@@ -54,7 +54,7 @@ class NoisedCollector:
         self, wanted: Sum, share: float, rehearsed: float = 0, candidate: Model | None = None, against: int = 0
     ) -> Total:
         plan, key = self.plan, journal_key(self.plan, self._asked)
-        deviation, fractions = self._shares.take(wanted, share, rehearsed)
+        deviation, fractions = self.shares.take(wanted, share, rehearsed)
         self._asked += 1
         if journalled := plan.store.get(Journalled, key):
             return journalled.total

@@ -96,7 +96,9 @@ def test_a_site_that_restarts_or_drops_out_costs_one_round(data):
     federation.add(data[0], data[1])
     model = federation.settle(trouble, away)
     assert len(model.batches) == 6 and accuracies(model, data[0], Cache())[0] > 70
-    entries = {site: sum('noised' in e.kind for e in read_audit(r.store).entries) for site, r in federation.registries.items()}
+    entries = {
+        site: sum("noised" in e.kind for e in read_audit(r.store).entries) for site, r in federation.registries.items()
+    }
     assert entries["West"] < entries["North"] == entries["South"] - 1
     assert federation.settle().release == 1 and not federation.registries["West"].open_batches()
 
