@@ -84,7 +84,7 @@ class Cohort:
             links = (link for link in (self.folder / "features", self.folder / "slides") if link.is_symlink())
             refuse(
                 [
-                    f"{link} is a broken link to {link.readlink()}. Messenger it again, by its full path."
+                    f"{link} is a broken link to {link.readlink()}. Link it again, by its full path."
                     for link in links
                 ]
             )
@@ -120,7 +120,7 @@ class Cohort:
         if not named or any((self.folder / name).is_dir() for name in ("features", "slides")):
             return "features"
         if named[1:]:
-            raise InputError(f"{self.folder} has {' and '.join(named)}. Messenger the one that is meant as features.")
+            raise InputError(f"{self.folder} has {' and '.join(named)}. Link the one that is meant as features.")
         return named[0]
 
 

@@ -108,7 +108,7 @@ def write_slide(
                     else simplejpeg.encode_jpeg(square, 80, colorsubsampling="420")
                 )
 
-    described = f"Aperio Image BagLoader, synthetic\n{size[0]}x{size[1]}|AppMag = 20" + (f"|MPP = {mpp}" if mpp else "")
+    described = f"Aperio Image Library, synthetic\n{size[0]}x{size[1]}|AppMag = 20" + (f"|MPP = {mpp}" if mpp else "")
     with tifffile.TiffWriter(path, bigtiff=math.prod(size) > 1 << 32) as tiff:
         for downsample in downsamples:
             width, height = (int(side / downsample) for side in size)
