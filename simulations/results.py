@@ -121,6 +121,8 @@ class Results(Record):
     patients: int
     left_out: tuple[Outcome, ...]
     """Slides that were empty, or could not be extracted."""
+    unlabelled: int
+    """Rows that were left out for lack of a label."""
     methods: dict[str, MethodResult]
     not_run: dict[str, str]
     """Why a group's members were left out."""

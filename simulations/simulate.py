@@ -96,7 +96,7 @@ def simulate(
         }
         trials = _trials(study, federations, tuning, seed, plan.file.policy, epsilon)
         bags, code = bag_digests(study.slides), code_digest()
-        outcomes = _run(trials, SavedRuns(out, bags, [code, devices[0].type]), devices, jobs)
+        outcomes = _run(trials, SavedRuns(out, bags, study.digests, [code, devices[0].type]), devices, jobs)
 
     runs: dict[str, list[tuple[Trial, TrialOutcome]]] = {variant.name: [] for variant in federations}
     for trial, outcome in zip(trials, outcomes, strict=True):
@@ -120,6 +120,7 @@ def simulate(
             )
             for variant, federation in federations.items()
         },
+        unlabelled=study.unlabelled,
         not_run=not_run,
         provenance={
             "command": _command(plan, reading, entries, settings or {}, seed=seed, tuning=tuning, epsilon=epsilon),

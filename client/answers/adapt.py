@@ -3,12 +3,13 @@
 from os import PathLike
 from pathlib import Path
 
-from fedslide.client.answers.models import check_features, open_model
+from fedslide.client.answers.models import check_features, open_model, seen_by
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.checking import check_bags
 from fedslide.client.cohorts.cohort import Cohort
 from fedslide.client.cohorts.labels import resolve_labels
 from fedslide.client.cohorts.listing import is_bag
+from fedslide.client.cohorts.seen import Seen
 from fedslide.client.extraction.extract import with_bags
 from fedslide.client.home.adaptation import adapted
 from fedslide.common.encoders.recipe import Recipe
@@ -40,14 +41,16 @@ def adapt(
         raise InputError(f"--out {out} must be a new file's name, and not the release itself.")
     check_writable(out.parent)
     cohort = Cohort(Path(data))
-    slides = resolve_labels(cohort.slides(), release.tasks)
+    slides = resolve_labels(cohort.slides(tasks=release.tasks, one_slide_each=True), release.tasks)
     slides = cohort.with_files(slides, from_pixels=encoder is not None)
     if not is_bag(slides[0].path):
         slides, left_out = with_bags(slides, Recipe.matching(release.spec, encoder or allowed_encoder), device)
         refuse([f"{outcome.reason} Mend it, or remove its row." for outcome in left_out])
-    check_features(cohort.folder, check_bags(slides, features_from), release)
+    digests: dict[str, str] = {}
+    check_features(cohort.folder, check_bags(slides, features_from, digests=digests), release)
     with progress("Adapting"):
         result = adapted(release, slides, Cache().bag, chosen_device)
     make_folder(out.parent)
     result.save(out)
+    seen_by(Path(model)).joined(Seen.of(slides, digests)).write_beside(out)
     return result

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 from pathlib import Path
 
@@ -91,4 +91,4 @@ def _placed(
         geometry.corners.max(0) > (bounds.x + bounds.width + geometry.side, bounds.y + bounds.height + geometry.side)
     ).any():
         return None, geometry, f"Its regions do not fit on {slide.name}, so the heatmap is drawn without that slide."
-    return scan, geometry, ""
+    return scan, replace(geometry, origin=(bounds.x, bounds.y)), ""

@@ -44,10 +44,13 @@ def answer_files(
     mismatched: list[str] = []
 
     def bags() -> Iterator[Bag]:
+        usual = model.spec
         for slide_id in tracked([slide_id for slide_id in files if slide_id not in unanswered], "Predicting"):
             try:
                 bag, spec = read_bag(files[slide_id], features_from)
                 check_features(files[slide_id], spec, model)
+                if fault := spec.mismatch(usual):  # The model may state less than the bags do.
+                    raise InputError(f"{files[slide_id]} has {fault}, as in the bags before it. Extract all alike.")
             except InputError as error:
                 mismatched.extend([str(error)] if isinstance(error, MisfitError) else [])
                 status: Status = "empty" if isinstance(error, EmptyBagError) else "failed"
@@ -55,6 +58,7 @@ def answer_files(
                 continue
             if model.network and model.network.architecture.patches and not spec.patches:
                 notes[slide_id] = "The model learned from patches too, and this bag has none."
+            usual = usual.completed_by(spec)
             readable.append(slide_id)
             yield bag
 

@@ -106,7 +106,7 @@ def _geojson(
     """Every region is a detection, and the top ones are annotations too."""
 
     square = geometry.side * np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
-    rings, values = (geometry.corners[:, None] + square).round(1).tolist(), relevance.tolist()
+    rings, values = (geometry.corners[:, None] - geometry.origin + square).round(1).tolist(), relevance.tolist()
 
     def feature(region: int, **properties: object) -> dict[str, object]:
         return {

@@ -6,6 +6,7 @@ import torch
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.loader import BagLoader
+from fedslide.client.cohorts.seen import Seen
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.home.refreshing import current_home
 from fedslide.common.encoders.feature_spec import FeatureSpec
@@ -34,6 +35,10 @@ def open_model(path: Path, home_on: torch.device | None = None) -> tuple[Model, 
     if model:
         return model, site.encoder
     raise InputError(f"{path} holds no release yet. `fedslide site status` says what it waits for.")
+
+
+def seen_by(model: Path) -> Seen:
+    return Seen.of_patients(SiteFolder(model).registry.patients_used()) if model.is_dir() else Seen.beside(model)
 
 
 def check_features(source: Path, found: FeatureSpec, model: Model) -> None:

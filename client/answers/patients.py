@@ -7,6 +7,7 @@ from pathlib import Path
 from fedslide.client.answers.judge import Answer, Judge
 from fedslide.client.cohorts.cohort import slide_id_in
 from fedslide.client.cohorts.label_table import find_table, read_label_table
+from fedslide.client.cohorts.missing import is_missing
 from fedslide.client.cohorts.slide import patient_key
 from fedslide.common.runtime.errors import refuse
 
@@ -20,7 +21,7 @@ def read_patients(path: Path, slide_ids: Collection[str]) -> dict[str, str]:
     for row in table.rows:
         slide_id, written = slide_id_in(row), row.cells["patient_id"]
         patient = spellings.setdefault(patient_key(written), written)
-        if patient and slide_id in slide_ids and patients.setdefault(slide_id, patient) != patient:
+        if not is_missing(patient) and slide_id in slide_ids and patients.setdefault(slide_id, patient) != patient:
             problems.append(
                 f"{table.place(row)}: slide {slide_id!r} has another patient in an earlier row. Remove one."
             )

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
+from fedslide.common.daemon.identity import Fingerprint
 from fedslide.common.encoders.feature_spec import FeatureSpec
-from fedslide.common.exchange.joining import Fingerprint
 from fedslide.common.privacy.accountant import DEFAULT_EPSILON, Epsilon
 from fedslide.common.storage.records import Record
 from fedslide.common.sums.batches import Offer, Policy
@@ -37,6 +37,7 @@ class Batch(Record):
     """It never changes. Without noise, its counts leave the site at once."""
 
     number: int
+    identity: str = ""
     task: str
     spec: FeatureSpec
     training: tuple[Slide, ...]
@@ -58,8 +59,21 @@ class Batch(Record):
 
     def offer(self, private: bool = False) -> Offer:
         if private or self.private:  # One patient's bag could decide whether the batch has patches.
-            return Offer(number=self.number, task=self.task, patients={}, spec=self.spec.replace(patches=0))
-        return Offer(number=self.number, task=self.task, patients=self.counts(), spec=self.spec, policy=self.policy)
+            return Offer(
+                number=self.number,
+                identity=self.identity,
+                task=self.task,
+                patients={},
+                spec=self.spec.replace(patches=0),
+            )
+        return Offer(
+            number=self.number,
+            identity=self.identity,
+            task=self.task,
+            patients=self.counts(),
+            spec=self.spec,
+            policy=self.policy,
+        )
 
 
 class Seal(Record):
@@ -139,3 +153,13 @@ class Trouble(Record):
 
 class PrivateRelease(Record):
     """Marks a release that holds only noised sums."""
+
+
+class Lost(Record):
+    """A batch that the coordinator has, and that this folder lost when it was restored from an older copy."""
+
+    batch: Batch
+    """Without its slides."""
+    slides: int
+    held_back: frozenset[str] = frozenset()
+    """The bags of it that have been added again, and that wait for the rest."""

@@ -1,11 +1,13 @@
 """A site's record of its slides: which wait, which are in a batch, and which were taken back."""
 
+import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from fedslide.client.batches.records import (
     Batch,
+    Lost,
     Notices,
     Pool,
     PrivateRelease,
@@ -19,7 +21,7 @@ from fedslide.client.batches.records import (
 from fedslide.client.batches.resending import Resending
 from fedslide.client.cohorts.labels import usual_spellings
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
-from fedslide.common.encoders.feature_spec import FeatureSpec
+from fedslide.common.encoders.feature_spec import OPTIONAL, FeatureSpec
 from fedslide.common.exchange.joining import Catalogue
 from fedslide.common.questions.table import SUBTYPE
 from fedslide.common.runtime.errors import InputError
@@ -95,10 +97,10 @@ class BatchRegistry:
         merged: dict[tuple[str, FeatureSpec], Pool] = {}
         for pool in self.pools():
             task = find_task(tasks, pool.task)
-            key = task.name if task else plain(pool.task), pool.spec.replace(patches=0, maker=None)
+            key = task.name if task else plain(pool.task), pool.spec.replace(**dict.fromkeys(OPTIONAL))
             same = merged.get(key, pool.replace(slides=()))
             slides = sorted((*same.slides, *pool.slides), key=lambda slide: (slide.slide_id, slide.patient))
-            spec = pool.spec if pool.spec.patches else same.spec
+            spec = same.spec.completed_by(pool.spec)
             merged[key] = Pool(task=task.name if task else same.task, spec=spec, slides=tuple(slides))
         return list(merged.values())
 
@@ -110,7 +112,9 @@ class BatchRegistry:
         task = find_task(self.catalogue().tasks, pool.task)
         if task is None or self._misfit(pool.spec):
             return pool
+        held_back = {path for lost in self.store.all(Lost) for path in lost.held_back}
         known, private = _read(task, pool.slides), self.profile.epsilon is not None
+        known = [slide for slide in known if slide.path not in held_back]
         if not self._ready(known):
             return pool
         batched = self.batched()
@@ -122,15 +126,16 @@ class BatchRegistry:
             self.store.append(SetAside(slides=repeated))
         if ready := self._ready(sorted(set(known) - set(repeated), key=lambda slide: (slide.slide_id, slide.patient))):
             batch = Batch(
-                number=max(self.store.last(Batch), self.store.last(TakenBack)) + 1,
+                number=max(self.store.last(Batch), self.store.last(TakenBack), self.store.last(Lost)) + 1,
+                identity=secrets.token_hex(8),
                 task=task.name,
                 spec=pool.spec,
-                training=tuple(slide for slide in ready if not slide.is_validation(self.profile.seed)),
-                validation=tuple(slide for slide in ready if slide.is_validation(self.profile.seed)),
+                training=(),
+                validation=(),
                 policy=self.profile.policy,
                 private=private,
             )
-            self.store.put(batch, batch.number)
+            self.store.put(self.filled(batch, ready), batch.number)
         gone = {(slide.slide_id, slide.patient) for slide in (*ready, *repeated)}
         return pool.replace(slides=tuple(slide for slide in pool.slides if (slide.slide_id, slide.patient) not in gone))
 
@@ -163,17 +168,30 @@ class BatchRegistry:
     def batched(self) -> list[Slide]:
         return [slide for batch in self.store.all(Batch) for slide in batch.slides]
 
-    def at_home(self) -> list[Slide]:
-        """Every slide that the site holds under a label that the coordinator knows, each bag once."""
+    def waiting(self) -> list[Slide]:
+        """Those that are in no batch, under the coordinator's names. Any that it could not take are left out."""
         tasks = self.catalogue().tasks
-        waiting = (
+        return [
             slide
             for pool in self._merged_pools()
             if (task := find_task(tasks, pool.task)) and not self._misfit(pool.spec)
             for slide in _read(task, pool.slides)
+        ]
+
+    def stop_waiting(self, paths: Collection[str]) -> None:
+        self._keep_waiting(p.replace(slides=tuple(s for s in p.slides if s.path not in paths)) for p in self.pools())
+
+    def filled(self, batch: Batch, slides: Sequence[Slide]) -> Batch:
+        seed = self.profile.seed
+        return batch.replace(
+            training=tuple(slide for slide in slides if not slide.is_validation(seed)),
+            validation=tuple(slide for slide in slides if slide.is_validation(seed)),
         )
+
+    def at_home(self) -> list[Slide]:
+        """Every slide that the site holds under a label that the coordinator knows, each bag once."""
         found: dict[tuple[str, str], Slide] = {}
-        for slide in (*self.batched(), *self.set_aside(), *waiting):
+        for slide in (*self.batched(), *self.set_aside(), *self.waiting()):
             found.setdefault((slide.path, slide.task), slide)
         return list(found.values())
 
@@ -212,10 +230,12 @@ class BatchRegistry:
 
     def take_back(self, number: int) -> Batch:
         with self.store.transaction():
-            if not (batch := self.store.get(Batch, number)):
+            lost = self.store.get(Lost, number)
+            if not (batch := lost.batch if lost else self.store.get(Batch, number)):
                 known = ", ".join(map(str, self.store.keys(Batch))) or "it has none"
                 raise InputError(f"This site has no batch {number} to take back. Its batches: {known}.")
             self.store.delete(Batch, number)
+            self.store.delete(Lost, number)
             self.store.put(TakenBack(batch=batch), number)
         return batch
 
@@ -223,7 +243,7 @@ class BatchRegistry:
         """Take these batches back, and let their slides wait for new ones."""
         for number in numbers:
             with self.store.transaction():
-                if self.store.has(Batch, number):
+                if self.store.has(Batch, number) or self.store.has(Lost, number):
                     batch = self.take_back(number)
                     self.add(batch.task, batch.slides, batch.spec)
 
@@ -266,6 +286,9 @@ class BatchRegistry:
             return f"{patients} training patients, and {self.profile.min_patients} are needed"
         if not ready:
             return f"they differ from what was taken back by fewer than {self.profile.min_patients} patients"
+        for lost in self.store.all(Lost):
+            if not lost.held_back.isdisjoint(slide.path for slide in slides):
+                return f"they were in batch {lost.batch.number}, and wait for the rest of it, under the same labels"
         if not self.store.has(Catalogue):
             return "the coordinator has not been heard from yet"
         if task is None:

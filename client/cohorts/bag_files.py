@@ -1,9 +1,9 @@
 """Reading a bag's file, ours or another tool's, and refusing one that would poison a model."""
 
+import hashlib
 import math
-import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedslide.client.cohorts.other_tools import stated_in
 from fedslide.common.bags import Bag, scale_rows
 from fedslide.common.encoders.feature_spec import FeatureSpec, Origin
 from fedslide.common.runtime import limits
 from fedslide.common.runtime.errors import InputError
+from fedslide.common.storage.hdf5 import open_hdf5
 
 Array = NDArray[np.generic]
 Choose = Callable[[int], torch.Tensor]
@@ -38,6 +40,12 @@ class BagFile(NamedTuple):
     bag: Bag
     spec: FeatureSpec
 
+    @property
+    def digest(self) -> str:
+        """The same for a copy under any name. An even sample of the rows is enough to tell."""
+        rows = self.bag.regions
+        return hashlib.sha256(rows[:: len(rows) // 64 + 1].contiguous().numpy().data).hexdigest()[:24]
+
 
 class _Stored(NamedTuple):
     """Arrays that are still on the disk."""
@@ -45,15 +53,15 @@ class _Stored(NamedTuple):
     regions: Any
     patches: Any = None
     origin: Origin | None = None
-    maker: str | None = None
+    stated: Mapping[str, object] = {}
 
 
 def read_bag(path: Path, declared: str | None = None) -> BagFile:
     """`declared` names the encoder of a bag that does not say how it was made."""
     with _opened(path) as stored:
         regions, patches = _values(stored.regions), None if stored.patches is None else _values(stored.patches)
-    if regions.ndim == 1:
-        regions = regions[None]
+    rows = _kind_of_rows(regions.shape)
+    regions = regions.reshape(_shape(regions.shape))
     if regions.ndim != 2:
         raise InputError(f"{path}: features has shape {regions.shape}, not [regions, width]. Extract it again.")
     if not regions.size:
@@ -68,20 +76,30 @@ def read_bag(path: Path, declared: str | None = None) -> BagFile:
     bag = Bag(_scaled(regions, path), None if patches is None else _scaled(patches, path))
     shape = {"width": regions.shape[1], "patches": 0 if patches is None else patches.shape[1]}
     return BagFile(
-        bag, FeatureSpec(**{**dict(stored.origin or Origin.declared(declared)), **shape, "maker": stored.maker})
+        bag, FeatureSpec(**{**dict(stored.origin or Origin.declared(declared)), **shape, "rows": rows, **stored.stated})
     )
+
+
+def _shape(stored: tuple[int, ...]) -> tuple[int, ...]:
+    """A slide embedding is one row, and a batch of one bag is that bag."""
+    return (1, *stored) if len(stored) == 1 else stored[1:] if len(stored) == 3 and stored[0] == 1 else stored
+
+
+def _kind_of_rows(stored: tuple[int, ...]) -> str | None:
+    """One row could be a slide embedding, or the only tile of a small piece."""
+    return "for whole slides" if len(stored) == 1 else "for tiles" if math.prod(stored[:-1]) > 1 else None
 
 
 def count_regions(path: Path) -> int:
     with _opened(path) as stored:
-        return len(stored.regions) if stored.regions.ndim == 2 else 1
+        return _shape(stored.regions.shape)[0]
 
 
 def read_rows(path: Path, choose: Choose) -> Bag:
     """Some rows of a long bag that `read_bag` has passed, without reading the rest."""
     with _opened(path) as stored:
-        if stored.regions.ndim == 1:
-            return read_bag(path).bag.select(choose(1))
+        if stored.regions.ndim != 2:
+            return (bag := read_bag(path).bag).select(choose(len(bag)))
         rows, places = np.unique(choose(len(stored.regions)).numpy(), return_inverse=True)  # HDF5 wants them in order.
         regions, patches = (None if array is None else array[rows][places] for array in stored[:2])
     assert regions is not None
@@ -97,7 +115,7 @@ def _opened(path: Path) -> Iterator[_Stored]:
     try:
         with OPENERS.get(path.suffix.lower(), _open_hdf5)(path) as stored:
             for array in stored[:2]:
-                _check_size(path, getattr(array, "shape", ()))
+                _check_size(path, _shape(getattr(array, "shape", ())))
             yield stored
     except InputError:
         raise
@@ -120,25 +138,18 @@ def _dataset(file: h5py.File, *names: str) -> h5py.Dataset | None:
 
 @contextmanager
 def _open_hdf5(path: Path) -> Iterator[_Stored]:
-    with h5py.File(path, "r", locking=False) as file:
+    with open_hdf5(path) as file:
         if (features := features_in(file)) is None:
             raise InputError(
                 f"{path} has no dataset called features. It holds: {', '.join(file) or 'nothing'}. "
                 "Give the files of features, not those of coordinates."
             )
-        attributes, origin, maker = file.attrs, None, None
-        if attributes.get("feature_spec"):
-            origin = FeatureSpec.from_bytes(attributes["feature_spec"].encode())
-        elif "extractor" in attributes:  # Some versions add a hash of STAMP's own code.
-            maker = _maker("STAMP", re.sub(r"-[0-9a-f]{8}$", "", str(attributes["extractor"])))
-        elif "encoder" in features.attrs:
-            maker = _maker("TRIDENT", str(features.attrs["encoder"]))
-        yield _Stored(features, _dataset(file, "patch_features"), origin, maker)
-
-
-def _maker(tool: str, encoder: str) -> str | None:
-    """It leaves the site in the feature spec, so nothing that could be a path is taken."""
-    return f"{tool} {encoder}" if re.fullmatch(r"[\w.+-]{1,64}", encoder) else None
+        origin, stated = None, {"revision": file.attrs.get("revision")}
+        if file.attrs.get("feature_spec"):
+            origin = FeatureSpec.from_bytes(file.attrs["feature_spec"].encode())
+        else:
+            stated = stated_in(file, features, _dataset(file, "coords"))
+        yield _Stored(features, _dataset(file, "patch_features"), origin, stated)
 
 
 @contextmanager

@@ -4,21 +4,24 @@ import csv
 import io
 import re
 import zipfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedslide.common.runtime import limits
 from fedslide.common.runtime.errors import InputError, refuse
-from fedslide.common.tasks.task import plain
+from fedslide.common.tasks.task import plain, visible
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
 TABLE_NAMES = tuple(f"labels{suffix}" for suffix in SUFFIXES)
 REQUIRED = ("slide_id", "label")
-# CLAM's, STAMP's and AI4SkIN's names, which serve where ours is absent.
+# Other tools' and archives' names, without their punctuation. The first that is there serves where ours is absent.
 OTHER_NAMES = {
-    "slide_id": ("filename", "slide", "wsi"),
-    "patient_id": ("case_id", "patient"),
+    "slide_id": ("slideid", "filename", "slide", "wsi"),
+    "patient_id": (
+        *("patientid", "patient", "patientnumber", "patientno", "patientbarcode", "bcrpatientbarcode", "mrn"),
+        *("subjectid", "participantid", "personid", "donorid", "casesubmitterid", "casessubmitterid", "caseid"),
+    ),
     "label": ("subtype",),
     "site": ("center", "centre"),
 }
@@ -71,20 +74,30 @@ def find_table(cohort: Path) -> Path:
 def read_label_table(path: Path, required: tuple[str, ...] = REQUIRED) -> LabelTable:
     try:
         _check_size(path)
-        readings = _sheets(path) if path.suffix.lower() == ".xlsx" else _splits(path)
+        sheets = _sheets(path) if path.suffix.lower() == ".xlsx" else {}
+        readings = list(sheets.values()) if path.suffix.lower() == ".xlsx" else _splits(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the file and its permissions.") from None
-    for lines in readings:
-        # The header is the first row that names the required columns; a title may stand above it.
-        for index, (_, cells) in enumerate(lines):
-            if set(required) <= set(columns := _columns(cells)):
-                return _table(path, columns, lines[index:])
+    tables = {number: table for number, lines in enumerate(readings) if (table := _from_header(lines, required))}
+    if len({str(table[1]) for table in tables.values() if table[1][1:]}) > 1 and sheets:
+        names = " and ".join(repr(list(sheets)[number]) for number in tables)
+        raise InputError(f"{path} has a table in each of the sheets {names}. Put all rows in one, and hide the others.")
+    if tables:
+        return _table(path, *max(tables.values(), key=lambda table: len(table[1]) > 1))
     headers = (cells for lines in readings for _, cells in lines[:20] if set(required) & set(_columns(cells)))
-    remedy = "Add or rename them."
+    remedy = "Add or rename them." + " Hidden sheets are not read." * (path.suffix.lower() == ".xlsx")
     if found := next(headers, None):
         missing = " and ".join(name for name in required if name not in _columns(found))
         remedy = f"It has {', '.join(filter(None, map(str.strip, found)))}. Rename one to {missing}, or add that."
     raise InputError(f"{path} has no header row with the columns {' and '.join(required)}. {remedy}")
+
+
+def _from_header(lines: Cells, required: tuple[str, ...]) -> tuple[list[str], Cells] | None:
+    """The header is the first row that names the required columns. A title may stand above it."""
+    for index, (_, cells) in enumerate(lines):
+        if set(required) <= set(columns := _columns(cells)):
+            return columns, lines[index:]
+    return None
 
 
 def _check_size(path: Path) -> None:
@@ -113,22 +126,31 @@ def _splits(path: Path) -> list[Cells]:
         raise InputError(f"{path} is not a readable table ({error}). Look for an unclosed quotation mark.") from None
 
 
-def _sheets(path: Path) -> list[Cells]:
-    import pandas as pd
+def _sheets(path: Path) -> dict[str, Cells]:
+    """The visible ones. An error such as #N/A reads as its text."""
+    from openpyxl import load_workbook
 
     try:
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, keep_default_na=False, engine="openpyxl")
-    except (ValueError, KeyError, zipfile.BadZipFile):
+        with closing(load_workbook(path, read_only=True, data_only=True)) as book:
+            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            for sheet in sheets:
+                sheet.reset_dimensions()  # Some programs state them wrongly.
+            return {s.title: list(enumerate(([*map(_text, row)] for row in s.values), 1)) for s in sheets}
+    except (ValueError, KeyError, TypeError, SyntaxError, zipfile.BadZipFile):
         raise InputError(f"{path} is not an Excel workbook. Save it again as .xlsx or as CSV.") from None
-    return [list(enumerate(sheet.to_numpy().tolist(), 1)) for sheet in sheets.values()]
+
+
+def _text(cell: object) -> str:
+    return "" if cell is None else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 def _columns(header: list[str]) -> list[str]:
     columns = [column_name(cell) for cell in header]
+    bare = [re.sub(r"[\W_]", "", column) for column in columns]
     for ours, others in OTHER_NAMES.items():
         for other in others:
-            if ours not in columns and other in columns:
-                columns[columns.index(other)] = ours
+            if ours not in columns and other in bare:
+                columns[bare.index(other)] = ours
     return columns
 
 
@@ -142,7 +164,7 @@ def _table(path: Path, columns: list[str], lines: Cells) -> LabelTable:
     ]
     rows = []
     for number, raw in body:
-        cells = [cell.strip() for cell in raw]
+        cells = [visible(cell).strip() for cell in raw]
         if not any(cells) or raw == header:
             continue
         if any(cells[len(columns) :]) or any("\n" in cell and cell.count(",") >= len(columns) - 1 for cell in cells):

@@ -46,7 +46,7 @@ def infer_tasks(slides: Sequence[Slide]) -> list[Task]:
         )
     for name in usual_spellings(slide.task or UNNAMED_TASK for slide in slides).values():
         labels = usual_spellings(slide.label for slide in slides if plain(slide.task or UNNAMED_TASK) == plain(name))
-        classes = {label: Subtype() for label in sorted(labels.values())}
+        classes = {label: Subtype() for label in sorted(labels.values(), key=lambda label: plain(label).upper())}
         tasks.append(Task.from_user({"name": name, "classes": classes}, slides[0].place))
     return tasks
 

@@ -1,20 +1,25 @@
 """Finding slides and bags among files and folders, and giving each its id."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
+from fedslide.common.output.progress import say
 from fedslide.common.runtime.errors import InputError, refuse
 from fedslide.common.storage.files import check_exists
+from fedslide.common.tasks.task import visible
 
 BAG_SUFFIXES = (".h5", ".hdf5", ".pt", ".npy")
 SLIDE_SUFFIXES = (
     ".svs",
     ".tif",
     ".tiff",
+    ".btf",
+    ".tf2",
+    ".tf8",
     ".qptiff",
     ".ndpi",
     ".vms",
@@ -27,6 +32,24 @@ SLIDE_SUFFIXES = (
     ".avs",
     ".dcm",
 )
+# Tables, notes and what fedslide itself writes. Nobody takes these for slides.
+NO_IMAGES = (
+    ".csv",
+    ".tsv",
+    ".xlsx",
+    ".txt",
+    ".md",
+    ".log",
+    ".json",
+    ".geojson",
+    ".html",
+    ".toml",
+    ".yaml",
+    ".xml",
+    ".stale",
+)
+OWN_FOLDERS = ("tissue", "heatmaps")
+MOST_NAMED = 100
 Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
 
 
@@ -39,13 +62,31 @@ def printable(text: str) -> str:
     return os.fsencode(text).decode(errors="replace")
 
 
-def files_by_id(paths: Paths, suffixes: tuple[str, ...]) -> dict[str, list[Path]]:
-    """Files by their name without its last extension. A file that is named is taken whatever its extension."""
+def id_of(stem: str) -> str:
+    """A slide's id, from its file's name without the extension. A Mac writes accents in a form of its own."""
+    name = visible(printable(stem))
+    return name[:-4] if name[1:].lower().endswith(".ome") else name
+
+
+def not_read(file: Path) -> str:
+    return (
+        f"{printable(str(file))} was not read: it is no bag, and no slide that OpenSlide opens. "
+        "If it is a slide, export it as a tiled TIFF or as DICOM."
+    )
+
+
+def files_by_id(paths: Paths, suffixes: tuple[str, ...], unread: list[Path] | None = None) -> dict[str, list[Path]]:
+    """Files by their name without its last extension. A file that is named is taken whatever its extension.
+
+    The folders' other files are added to `unread`.
+    """
     found: dict[str, list[Path]] = defaultdict(list)
     for path in [Path(paths)] if isinstance(paths, str | PathLike) else map(Path, paths):
         check_exists(path)
-        for name, file in _walk(path, suffixes) if path.is_dir() else [(path.stem, path)]:
-            name = printable(name)
+        for name, file in (
+            _walk(path, suffixes, [] if unread is None else unread) if path.is_dir() else [(path.stem, path)]
+        ):
+            name = id_of(name)
             # Two ways to one file are one slide, not a collision.
             if all(file.resolve() != other.resolve() for other in found[name]):
                 found[name].append(file)
@@ -56,8 +97,15 @@ def files_by_id(paths: Paths, suffixes: tuple[str, ...]) -> dict[str, list[Path]
     return dict(found)
 
 
-def one_file_each(paths: Paths, suffixes: tuple[str, ...], wanted: str) -> dict[str, Path]:
-    files = files_by_id(paths, suffixes)
+def one_file_each(
+    paths: Paths, suffixes: tuple[str, ...], wanted: str, unread: list[Path] | None = None
+) -> dict[str, Path]:
+    unread = [] if unread is None else unread
+    files = files_by_id(paths, suffixes, unread)
+    for file in unread[:MOST_NAMED]:
+        say(not_read(file))
+    for suffix, count in Counter(file.suffix.lower() for file in unread[MOST_NAMED:]).items():
+        say(f"{count} more {suffix} files were not read.")
     if not files:
         raise InputError(
             f"No {wanted} were found there. Give files, or folders of files, that end in {', '.join(suffixes)}."
@@ -83,7 +131,7 @@ def parts_of(slide: Path) -> list[Path]:
     return [slide]
 
 
-def _walk(root: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+def _walk(root: Path, suffixes: tuple[str, ...], unread: list[Path]) -> Iterator[tuple[str, Path]]:
     seen = set()
     for parent, folders, names in os.walk(root, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:  # A link back to a folder above.
@@ -92,8 +140,16 @@ def _walk(root: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         files = [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+        folders[:] = [
+            name for name in folders if not any(f.stem == name and f.suffix.lower() == ".mrxs" for f in files)
+        ]
         dicom = [file for file in files if _is_dicom(file)] if ".dcm" in suffixes else []
         others = [file for file in files if file.suffix.lower() in suffixes and file.suffix.lower() != ".dcm"]
+        rest = sorted(set(files) - {*others, *dicom})
+        opened = [file for file in rest if ".svs" in suffixes and _openslide_knows(file)]
+        others += opened
+        if not set(OWN_FOLDERS).intersection(Path(parent).relative_to(root).parts):
+            unread += [file for file in rest if file not in opened and not _is_accounted_for(file, others)]
         if Path(parent).name == "patches" and Path(parent) != root:
             others = [file for file in others if not _holds_only_coordinates(file)]
         yield from ((file.stem, file) for file in others)
@@ -103,11 +159,23 @@ def _walk(root: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
         yield from ((folder if alone else parts[0].stem, parts[0]) for parts in series)
 
 
+def _openslide_knows(file: Path) -> bool:
+    import openslide
+
+    return not file.name.lower().endswith(NO_IMAGES + BAG_SUFFIXES) and bool(openslide.OpenSlide.detect_format(file))
+
+
+def _is_accounted_for(file: Path, slides: Iterable[Path]) -> bool:
+    """It is no image, or it is part of a Hamamatsu slide."""
+    is_part = any(s.suffix.lower() in (".vms", ".vmu") and file.name.startswith(s.stem) for s in slides)
+    return is_part or file.name == "DICOMDIR" or file.name.lower().endswith(NO_IMAGES + BAG_SUFFIXES)
+
+
 def _holds_only_coordinates(file: Path) -> bool:
     """CLAM and TRIDENT leave such a file for each slide, near its bag."""
-    import h5py
+    from fedslide.common.storage.hdf5 import open_hdf5
 
-    with suppress(OSError), h5py.File(file, "r", locking=False) as opened:
+    with suppress(OSError), open_hdf5(file) as opened:
         return list(opened) == ["coords"]
     return False
 

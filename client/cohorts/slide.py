@@ -1,11 +1,12 @@
 """One labelled slide, as a site knows it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 from fedslide.common.runtime.seeds import derive_seed
 from fedslide.common.storage.records import Record
-from fedslide.common.tasks.task import ClassName
+from fedslide.common.tasks.task import ClassName, plain
 
 VALIDATION_ONE_IN = 10
 
@@ -38,8 +39,9 @@ class Slide(Record):
 
 
 def patient_key(written: str) -> str:
-    """Two spellings of one patient would put them on both sides of a split."""
-    return written.upper()
+    """What two spellings of one patient share. Spreadsheets add `.0` to numbers, and drop their leading zeros."""
+    folded = re.sub("[\u2010-\u2015\u2212]", "-", plain(written))
+    return (folded.lstrip("0") or "0" if folded.isdecimal() else folded).upper()
 
 
 def patients_of(slides: Iterable[Slide]) -> set[str]:

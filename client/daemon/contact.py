@@ -5,10 +5,13 @@ import time
 from collections.abc import Iterator
 
 import httpx
+import socksio
 
 from fedslide.client.daemon.folder import REQUEST, SiteFolder
 from fedslide.common.daemon.identity import MOST_AHEAD, MOST_BEHIND, signed_headers
 from fedslide.common.exchange.joining import GREETING_PATH, Catalogue, Greeting, software
+from fedslide.common.runtime.errors import InputError
+from fedslide.common.runtime.proxies import Proxy, proxy_for
 
 CHECKS = ("coordinator", "certificate", "version", "clock", "admission")
 
@@ -21,16 +24,18 @@ class ContactError(Exception):
 
 def greet(site: SiteFolder, timeout: float = 10) -> Catalogue:
     """The coordinator's catalogue, or the first of `CHECKS` that fails. The usual proxy variables are honoured."""
-    address = site.invitation.address
+    address, trusted = site.invitation.address, ssl.create_default_context(cadata=site.invitation.authority)
     try:
-        with httpx.Client(
-            verify=ssl.create_default_context(cadata=site.invitation.authority), timeout=timeout
-        ) as client:
+        proxy = proxy_for(f"https://{address}")
+    except InputError as error:
+        raise ContactError("coordinator", str(error)) from None
+    try:
+        with httpx.Client(verify=trusted, timeout=timeout, proxy=proxy and proxy.url, trust_env=False) as client:
             sent = time.time()
             answer = client.get(f"https://{address}{GREETING_PATH}", headers=signed_headers(site.key))
             received = time.time()
-    except httpx.HTTPError as error:
-        raise _unreachable(address, error) from None
+    except (httpx.HTTPError, httpx.InvalidURL, socksio.SOCKSError) as error:
+        raise _unreachable(address, error, proxy) from None
     if answer.status_code == httpx.codes.TOO_MANY_REQUESTS:
         raise ContactError(
             "coordinator", f"The coordinator at {address} has had too many requests from here. Wait a minute."
@@ -64,7 +69,7 @@ def greet(site: SiteFolder, timeout: float = 10) -> Catalogue:
     return greeting.catalogue
 
 
-def _unreachable(address: str, error: httpx.HTTPError) -> ContactError:
+def _unreachable(address: str, error: Exception, proxy: Proxy | None) -> ContactError:
     for cause in _causes(error):
         if isinstance(cause, ssl.SSLCertVerificationError):
             if cause.verify_code == 9:  # Not yet valid.
@@ -77,10 +82,11 @@ def _unreachable(address: str, error: httpx.HTTPError) -> ContactError:
                 f"({cause.verify_message}). Ask the consortium lead whether it has changed, and exempt that address "
                 "from any proxy that inspects TLS.",
             )
+    route = f" through the proxy in {proxy.variable}" if proxy else ""
     return ContactError(
         "coordinator",
-        f"The coordinator at {address} is unreachable ({error or type(error).__name__}). Check that it runs, that "
-        "outgoing connections to that port are allowed, and HTTPS_PROXY.",
+        f"The coordinator at {address} is unreachable{route} ({error or type(error).__name__}). Check that it runs, "
+        f"that outgoing connections to that port are allowed, and {proxy.variable if proxy else 'HTTPS_PROXY'}.",
     )
 
 

@@ -9,20 +9,22 @@ from typing import Literal, NamedTuple
 from fedslide.client.daemon.contact import CHECKS, ContactError, greet
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.common.runtime.errors import InputError
+from fedslide.common.runtime.gpu_fault import gpu_fault, has_nvidia_gpu
 
 LEAST_FREE_BYTES = 1 << 30
 
 
 class Finding(NamedTuple):
     check: str
-    state: Literal["ok", "FAILED", "not checked"]
+    state: Literal["ok", "FAILED", "unused", "not checked"]
     text: str = ""
 
 
 def diagnose(folder: Path) -> list[Finding]:
     try:
         site = SiteFolder(folder)
-        return [*_check_contact(site), _check_encoder(site), _check_disk(folder)]
+        gpu = [Finding("gpu", "unused" if fault else "ok", fault or "") for fault in [gpu_fault()] if has_nvidia_gpu()]
+        return [*_check_contact(site), _check_encoder(site), _check_disk(folder), *gpu]
     except sqlite3.OperationalError:  # On a disk that is quite full, the store does not even open.
         if (disk := _check_disk(folder)).state == "ok":
             raise

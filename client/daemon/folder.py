@@ -1,19 +1,20 @@
 """A site's folder: making it, and finding things in it."""
 
+import shutil
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
 
 from fedslide.client.batches.records import Profile
 from fedslide.client.batches.registry import BatchRegistry
-from fedslide.common.daemon.identity import new_key, public_key_of
+from fedslide.common.daemon.identity import fingerprint, new_key, public_key_of
 from fedslide.common.daemon.state_folder import PRIVATE, new_folder, open_store, state_file
 from fedslide.common.encoders.feature_spec import Origin
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import LOCAL, find_encoder
-from fedslide.common.exchange.joining import Invitation, JoinRequest, fingerprint
+from fedslide.common.exchange.joining import Invitation, JoinRequest
 from fedslide.common.runtime.errors import InputError
-from fedslide.common.storage.files import write_file
+from fedslide.common.storage.files import write_file, written_aside
 from fedslide.common.storage.records import Record
 from fedslide.common.storage.store import Store
 
@@ -82,3 +83,16 @@ def create(
             for record in (profile, invitation, Consent(encoder=encoder)):
                 store.put(record)
     return request
+
+
+def back_up(site: SiteFolder, out: Path) -> None:
+    """The store goes first. Bags are only ever added, so all that it names are then copied."""
+    if out.resolve().is_relative_to(site.path.resolve()):
+        raise InputError(f"{out} is inside the site's folder. Choose another.")
+    with new_folder(out):
+        with written_aside(state_file(out, SIDE)) as aside:
+            site.store.copy_to(aside)
+        for name in (KEY, AUTHORITY, REQUEST):
+            write_file(out / name, (site.path / name).read_bytes(), PRIVATE)
+        if (site.path / BAGS).is_dir():
+            shutil.copytree(site.path / BAGS, out / BAGS, ignore=shutil.ignore_patterns("*.partial"))

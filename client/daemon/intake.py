@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from fedslide.client.cohorts.cohort import Cohort
 from fedslide.client.cohorts.labels import resolve_labels
-from fedslide.client.cohorts.listing import is_bag
-from fedslide.client.cohorts.slide import Slide, patients_of
+from fedslide.client.cohorts.listing import id_of, is_bag
+from fedslide.client.cohorts.slide import Slide, patient_key, patients_of
 from fedslide.client.daemon.bags import checked_and_named, copy_bags
 from fedslide.client.daemon.contact import ContactError, greet
 from fedslide.client.daemon.extractor import Intake, pending
@@ -56,9 +56,13 @@ def add_cohort(
         _of_task(cohort, task_name, find_task(site.registry.catalogue().tasks, task_name), new_classes)
     )
     name = slides[0].task
+    # A patient keeps the spelling that this site first had, whatever a spreadsheet has since done to it.
+    waiting = (slide for pool in site.registry.pools() for slide in pool.slides)
+    spelled = {patient_key(p): p for p in sorted({*site.registry.patients_used(), *patients_of(waiting)})}
+    slides = [slide.replace(patient=spelled.get(patient_key(slide.patient), slide.patient)) for slide in slides]
 
     batched = site.registry.batched()
-    known, sent = {(slide.slide_id, slide.patient): slide for slide in batched}, patients_of(batched)
+    known, sent = {(id_of(slide.slide_id), slide.patient): slide for slide in batched}, patients_of(batched)
     fresh = [slide for slide in slides if (slide.slide_id, slide.patient) not in known]
     refuse(
         [
@@ -83,8 +87,7 @@ def add_cohort(
             )
         if fault := spec.mismatch(site.expected):
             raise InputError(f"The bags in {data} have {fault} in this federation. Add the slides, or bags that match.")
-        if site.registry.catalogue().spec is None:
-            _check_maker(site, spec, data)
+        _check_alike(site, spec, data)
         if not preview:
             copy_bags(site.path, fresh, named)
             site.registry.add(name, named, spec)
@@ -107,7 +110,7 @@ def _of_task(cohort: Cohort, name: str, heard: Task | None, new_classes: Sequenc
     if heard is None and not re.fullmatch(r"[^/\\]{1,100}", name):
         raise InputError(f"{name!r} is not a task's name. Give the name that the coordinator uses, such as nsclc.")
     like = heard or find_task(built_in_tasks().values(), name)
-    listed = cohort.slides()
+    listed = cohort.slides(tasks=[like] if like else (), one_slide_each=True)
     slides = [
         s.replace(task=name)
         for s in listed
@@ -127,20 +130,19 @@ def _of_task(cohort: Cohort, name: str, heard: Task | None, new_classes: Sequenc
     return resolved if heard else slides
 
 
-def _check_maker(site: SiteFolder, spec: FeatureSpec, data: Path) -> None:
-    """Until the coordinator has fixed the spec, only earlier slides can show that these are of another encoder."""
-    makers = {pool.spec.maker for pool in site.registry.pools()} | {b.spec.maker for b in site.registry.open_batches()}
-    for maker in makers:
-        if fault := spec.mismatch(spec.replace(maker=maker)):
-            raise InputError(f"The bags in {data} have {fault}, as in this site's others. Use one encoder.")
+def _check_alike(site: SiteFolder, spec: FeatureSpec, data: Path) -> None:
+    """The site's earlier slides may state more than the coordinator has heard of."""
+    for other in {pool.spec for pool in site.registry.pools()} | {batch.spec for batch in site.registry.open_batches()}:
+        if not other.mismatch(site.expected) and (fault := spec.mismatch(other)):
+            raise InputError(f"The bags in {data} have {fault}, as in this site's others. Extract all in the same way.")
 
 
 def _check_slides(site: SiteFolder, slides: Sequence[Slide]) -> None:
-    site.recipe()
-    problems = []
+    tiling, problems = site.recipe().tiling, []
     for slide in tracked(slides, "Checking slides"):
         try:
-            Scan(Path(slide.path), slide.mpp).close()
+            with Scan(Path(slide.path), slide.mpp) as scan:
+                scan.check_serves(tiling)
         except InputError as error:
             problems.append(f"{slide.place}: {error}")
     refuse(problems)

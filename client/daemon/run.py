@@ -29,7 +29,7 @@ def run(folder: Path, device: str) -> None:
             Child(
                 "worker", "fedslide.client.daemon.worker", [site.path, port, secret, device], takes_down=["SuperNode"]
             ),
-            Child("extractor", "fedslide.client.daemon.extractor", [site.path, device]),
+            Child("extractor", "fedslide.client.daemon.extractor", [site.path, device], talks_outwards=True),
             Child("home model", "fedslide.client.daemon.home", [site.path, device]),
         ]
         supervise(site.path, children)

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterator
 
-from fedslide.client.batches.records import Batch, Notices, Progress, Seal, TakenBack, Trouble
+from fedslide.client.batches.records import Batch, Lost, Notices, Progress, Seal, TakenBack, Trouble
 from fedslide.client.daemon.extractor import EXTRACTING, Intake
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.home.basis import HomeSummary, is_stale
 from fedslide.client.privacy import standing
 from fedslide.client.privacy.standing import PeerStatus, Uncovered
+from fedslide.common.daemon import health
 from fedslide.common.daemon.supervisor import daemon_is_running
 from fedslide.common.storage.records import Record
 
@@ -85,7 +86,12 @@ def read_status(site: SiteFolder) -> Status:
         batches=tuple(_batches(site, progress)),
         waiting=tuple(waiting),
         notices=(store.get(Notices) or Notices()).texts,
-        problems=(*(trouble.text for trouble in store.all(Trouble)), *lost, *_left_out(intakes)),
+        problems=(
+            *(trouble.text for trouble in store.all(Trouble)),
+            *lost,
+            *health.problems(site.path),
+            *_left_out(intakes),
+        ),
     )
 
 
@@ -111,6 +117,10 @@ def _batches(site: SiteFolder, progress: Progress) -> Iterator[BatchStatus]:
         else:
             state = f"in stage {progress.stage}" if batch.number in progress.batches else "waiting for a stage"
         yield BatchStatus(number=batch.number, task=batch.task, patients=batch.counts(), state=state)
+    for lost in site.store.all(Lost):
+        state = f"in the model, but lost here in a restore: add its {lost.slides} slides again, or take it back"
+        yield BatchStatus(number=lost.batch.number, task=lost.batch.task, patients={}, state=state)
     for index, batch in enumerate(record.batch for record in site.store.all(TakenBack)):
         state = "taken back" if index < progress.told_taken_back else "taken back; the coordinator has yet to hear"
+        state = state if batch.task else "lost in a restore, and so taken back: add its slides again"
         yield BatchStatus(number=batch.number, task=batch.task, patients=batch.counts(), state=state)

@@ -10,6 +10,7 @@ from fedslide.client.daemon.contact import ContactError, greet
 from fedslide.client.daemon.folder import AUTHORITY, KEY, SiteFolder
 from fedslide.common.daemon.supervisor import become, start_logging
 from fedslide.common.exchange.flower_private import tune_node
+from fedslide.common.runtime.proxies import proxy_settled
 
 log = logging.getLogger("fedslide.client.daemon.supernode")
 RETRY_SECONDS = 2
@@ -37,16 +38,17 @@ def main(folder: Path, port: str, secret_file: str) -> None:
     site = SiteFolder(folder)
     wait_for_coordinator(site)
     tune_node()
-    become(
-        "flower-supernode",
-        *("--superlink", site.invitation.address, "--root-certificates", folder / AUTHORITY),
-        *("--auth-supernode-private-key", folder / KEY),
-        # With process isolation the node starts nothing, and so never runs a bundle that it is sent.
-        *("--isolation", "process", "--superexec-auth-secret-file", secret_file),
-        *("--host", "127.0.0.1", "--port", port),
-        # Flower's pauses between tries grow long. Starting over finds a restarted coordinator sooner.
-        *("--max-wait-time", 15),
-    )
+    with proxy_settled(f"https://{site.invitation.address}"):
+        become(
+            "flower-supernode",
+            *("--superlink", site.invitation.address, "--root-certificates", folder / AUTHORITY),
+            *("--auth-supernode-private-key", folder / KEY),
+            # With process isolation the node starts nothing, and so never runs a bundle that it is sent.
+            *("--isolation", "process", "--superexec-auth-secret-file", secret_file),
+            *("--host", "127.0.0.1", "--port", port),
+            # Flower's pauses between tries grow long. Starting over finds a restarted coordinator sooner.
+            *("--max-wait-time", 15),
+        )
 
 
 if __name__ == "__main__":

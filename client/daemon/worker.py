@@ -7,11 +7,11 @@ from pathlib import Path
 
 from flwr.app import Context, Error, Message
 
-from fedslide.client.batches.records import Trouble
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.exchange.app import build_client_app
 from fedslide.client.exchange.site import Site
+from fedslide.common.daemon import health
 from fedslide.common.daemon.supervisor import start_logging
 from fedslide.common.exchange.flower_private import Runtime
 from fedslide.common.exchange.messages import Fault, Poll
@@ -31,7 +31,8 @@ def main(folder: Path, port: int, secret_file: Path, device: str) -> None:
 
     def note_trouble(error: Exception) -> None:
         when = time.strftime("%Y-%m-%d %H:%M:%S")
-        site.store.put(Trouble(text=f"At {when} a request failed: {type(error).__name__}: {error}"), "request")
+        text = f"At {when} a request failed: {type(error).__name__}: {error}"
+        health.note(folder, health.REQUESTS, health.with_cause(text[:350]))
 
     app = build_client_app(
         Site(site.store, METHODS, Cache(), choose_devices(device)[0], site.key, site.path), note_trouble

@@ -9,12 +9,13 @@ import torch
 
 from fedslide.client.answers.files import answer_files
 from fedslide.client.answers.judge import Answer, Judge
-from fedslide.client.answers.models import open_model
+from fedslide.client.answers.models import open_model, seen_by
 from fedslide.client.answers.outputs import write_answers
+from fedslide.client.cohorts.bag_files import BagFile
+from fedslide.client.cohorts.checking import copies
 from fedslide.client.cohorts.cohort import Cohort
 from fedslide.client.cohorts.labels import resolve_labels
-from fedslide.client.cohorts.slide import Slide
-from fedslide.client.daemon.folder import SiteFolder
+from fedslide.client.cohorts.slide import Slide, patients_of
 from fedslide.client.evaluation.measures import Cases, measure
 from fedslide.client.evaluation.report import Evaluation, write_report
 from fedslide.client.extraction.bag_folder import Source
@@ -41,30 +42,31 @@ def evaluate(
 ) -> Evaluation:
     """Score a model on the cohort `data`, and write a report to the folder `out`.
 
-    Slides that give no answer are left out. If `model` is a site's folder, so are the patients that it holds.
+    Slides that give no answer are left out. So are the patients that the model is known to have learned from.
     """
     if seed < 0:
         raise InputError("--seed must be 0 or more.")
     cohort, chosen_device = Cohort(Path(data)), choose_devices(device)[0]
     release, allowed_encoder = open_model(Path(model), chosen_device)
-    slides = resolve_labels(cohort.slides(cohort.column(site_column, "site")), release.tasks)
-    seen = SiteFolder(Path(model)).registry.patients_used() if Path(model).is_dir() else set()
-    left_out = {
-        slide.slide_id: "This site holds its patient, and has learned from them."
-        for slide in slides
-        if slide.patient in seen
-    }
-    if len(left_out) == len(slides):
-        raise InputError(
-            f"All the patients in {data} are in this site's batches or home model. Evaluate on patients never added."
-        )
-    slides = cohort.with_files(
-        [slide for slide in slides if slide.patient not in seen], from_pixels=encoder is not None
-    )
+    listed = resolve_labels(cohort.slides(cohort.column(site_column, "site"), tasks=release.tasks), release.tasks)
+    seen, digests = seen_by(Path(model)), {}
+    slides = cohort.with_files([slide for slide in listed if not seen.has(slide.patient)], encoder is not None)
     folder, sources = make_folder(Path(out)), [Source(s.slide_id, Path(s.path), s.mpp) for s in slides]
 
-    scorer, encoder = Scorer(release, chosen_device), encoder or allowed_encoder
-    found = {a.slide_id: a for a, _ in answer_files(sources, scorer, Judge(release), features_from, encoder, device)}
+    scorer, encoder, found = Scorer(release, chosen_device), encoder or allowed_encoder, {}
+    paths = {slide.slide_id: slide.path for slide in slides}
+    for answer, grounds in answer_files(sources, scorer, Judge(release), features_from, encoder, device):
+        found[answer.slide_id] = answer
+        digests.update({paths[answer.slide_id]: BagFile(grounds.bag, release.spec).digest} if grounds else {})
+    refuse(copies(slides, digests))
+    # A bag that was learned from gives its patient away under any id.
+    again = patients_of(slide for slide in slides if digests.get(slide.path) in seen.bags)
+    slides = [slide for slide in slides if slide.patient not in again]
+    if not slides:
+        raise InputError(f"{model} has learned from all the patients in {data}. Evaluate it on others.")
+    scored = {slide.slide_id for slide in slides}
+    left_out = {s.slide_id: "The model has learned from its patient." for s in listed if s.slide_id not in scored}
+    left_out |= dict.fromkeys(cohort.unlabelled, "It has no label.")
     answers = [found[slide.slide_id] for slide in slides]
     unanswered = {answer.slide_id: answer.reason for answer in answers if answer.log_probabilities is None}
     if len(unanswered) == len(answers):

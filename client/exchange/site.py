@@ -1,13 +1,15 @@
 """A site's answer to each request. Every answer is safe to give again."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 from flwr.app import Message
 
-from fedslide.client.batches.records import PrivateRelease, Seal, Trouble
+from fedslide.client.batches.records import Lost, PrivateRelease, Seal, Trouble
 from fedslide.client.batches.registry import BatchRegistry
+from fedslide.client.batches.restoring import Restorer
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.exchange.screening import check_request
@@ -22,6 +24,7 @@ from fedslide.common.methods.protocol import Methods
 from fedslide.common.model import Model
 from fedslide.common.release.scorer import Scorer
 from fedslide.common.storage.store import Store
+from fedslide.common.sums.batches import BatchName
 
 R = TypeVar("R", bound=messages.Request)
 
@@ -49,6 +52,8 @@ class Site:
         self.name = self.registry.profile.name
         self._replay = ReplayBuffer(store, self.name, self._loader)
         self._rewinder = Rewinder(self.registry, self._replay)
+        budgets = self.gate.noiser.budgets
+        self._restorer = Restorer(self.registry, lambda: budgets.counter, budgets.account)
         self.trainer = Trainer(self.registry, self._replay, methods, cache, device)
 
     def admit(self, message: Message, kind: type[R]) -> R:
@@ -61,6 +66,9 @@ class Site:
         if isinstance(request, messages.TrainingPlan) or (isinstance(request, messages.Collect) and not request.noise):
             if self.gate.is_private:
                 raise NeedsNoiseError
+            # Without noise a batch that is to be learned again must be here.
+            named = request.batches if isinstance(request, messages.TrainingPlan) else self._own(request.batches)
+            self.registry.start_over(number for number in named if self.store.has(Lost, number))
             # Under noise the stage goes on, and those patients add nothing more.
             if len(self.registry.taken_back()) > self.registry.progress().told_taken_back:
                 raise TakenBackError
@@ -71,8 +79,11 @@ class Site:
             with self.store.transaction():
                 self._rewinder.rewind(range(1, poll.newest + 1))
                 self._rewinder.keep_models(range(1, poll.newest + 1), digest="")
+        self.registry.hear(poll.catalogue)
+        self._restorer.reconcile(poll.known)
         self.registry.start_over(poll.start_over)
         self.registry.form_batches(poll.catalogue)
+        self._restorer.remember()
         epsilon = self.registry.profile.epsilon
         self.registry.hear_notices(poll.notices)
         taken_back, batches = self.registry.taken_back(), self.registry.open_batches()
@@ -102,7 +113,7 @@ class Site:
         if request.noise:
             return ToNoise(request, lambda: self._parts(request))
         # Only a withdrawal or a rollback makes the coordinator ask about a sealed batch.
-        asked = {name.number for name in request.batches if name.site == self.name}
+        asked = self._own(request.batches)
         self._rewinder.reopen([seal for seal in self.store.all(Seal) if seal.batch in asked])
         summing = Summing(request, self.store, self._loader, self.trainer, self.device)
         found = [list(summing.subtotals(wanted)) for wanted in request.sums]
@@ -117,15 +128,15 @@ class Site:
             count, first = len(summing.unreadable), next(iter(summing.unreadable.values()))
             self.store.put(Trouble(text=f"{count} bags cannot be read, and add nothing to sums. {first}"), "bags")
         assert request.noise
-        own = {name.number for name in request.batches if name.site == self.name}
+        own = self._own(request.batches)
         self.registry.note(stage=request.noise.stage, round=request.noise.round, batches=tuple(sorted(own)))
         return parts
 
     def accept(self, release: messages.Release) -> Outgoing:
         """Keep the release, and seal the batches that it holds."""
         model = release.model
-        self._rewinder.rewind(release.lineage, self._batches_in(model))
-        batches = [batch for batch in self.registry.open_batches() if batch.number in self._batches_in(model)]
+        self._rewinder.rewind(release.lineage, self._own(model.batches))
+        batches = [batch for batch in self.registry.open_batches() if batch.number in self._own(model.batches)]
         method, buffers, kept = self.methods[model.method], [], None
         buffered = not (model.privacy or self.gate.is_private)
         if batches and model.network and buffered:
@@ -148,5 +159,5 @@ class Site:
         self.trainer.forget()
         return Outgoing(messages.Done())
 
-    def _batches_in(self, model: Model) -> list[int]:
-        return [name.number for name in model.batches if name.site == self.name]
+    def _own(self, batches: Iterable[BatchName]) -> list[int]:
+        return [name.number for name in batches if name.site == self.name]

@@ -9,14 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
-import h5py
 from filelock import FileLock
 from pydantic import BeforeValidator
 
-from fedslide.client.cohorts.listing import parts_of, printable
+from fedslide.client.cohorts.listing import id_of, parts_of, printable
 from fedslide.common.encoders.feature_spec import FeatureSpec, Origin
 from fedslide.common.runtime.errors import refuse
 from fedslide.common.storage.files import make_folder, stamp, write_file
+from fedslide.common.storage.hdf5 import open_hdf5
 from fedslide.common.storage.records import Record
 
 
@@ -72,9 +72,9 @@ class BagFolder:
         """The system drops it when its process dies, so a killed run leaves no claim behind."""
         return FileLock(self.work_file(slide_id, "lock"), thread_local=False)
 
-    def check_nothing_is_lost(self, sources: Sequence[Source]) -> None:
-        """Refuse a run that would leave two kinds of features in the folder, or overwrite another tool's or slide's."""
-        replaced, problems = {self.bag(source.slide_id) for source in sources}, []
+    def check_nothing_is_lost(self, sources: Sequence[Source], overwrite: bool = False) -> None:
+        """Refuse a run that would leave two kinds of features in the folder, or overwrite any unasked."""
+        replaced, problems = {self.bag(source.slide_id): source for source in sources}, []
         for source in sources:
             note = self._note(self.work_file(source.slide_id, "json"))
             if note and note.outcome.status == "ok" and self.bag(source.slide_id).exists():
@@ -83,16 +83,25 @@ class BagFolder:
                     problems.append(
                         f"{source.path} and {other}, which is extracted here, have the same slide id. Rename one."
                     )
+        renamed: dict[Path, Path] = {}
         for path in sorted(self.path.glob("*.h5")):
             try:
-                spec, _ = _read_stamps(path)
+                spec, attributes = _read_stamps(path)
             except OSError:  # Damaged, and so no loss.
                 continue
             if spec is None:
                 problems.append(f"{path} was not written by fedslide. Choose another --out.")
-            elif path not in replaced and (fault := spec.mismatch(self.origin)):
+                continue
+            again, fault = replaced.get(self.bag(id_of(path.stem))), spec.mismatch(self.origin)
+            if fault and not again:
                 problems.append(f"{path} has {fault}, and features are never mixed. Choose another --out.")
+            elif again and not overwrite and (fault := fault or _other_resolution(attributes["source"], again)):
+                problems.append(f"{path} has {fault}. Choose another --out, or give --overwrite to replace it.")
+            elif again and not self.bag(again.slide_id).exists():  # Its id was once spelled as its file is.
+                renamed[path] = self.bag(again.slide_id)
         refuse(problems[:1])
+        for old, new in renamed.items():
+            old.replace(new)
 
     def finished(self, source: Source) -> Outcome | None:
         """The outcome that still holds, if any. A failure holds only for runs that were under way at the time."""
@@ -142,7 +151,22 @@ class BagFolder:
 
 
 def _read_stamps(path: Path) -> tuple[FeatureSpec | None, dict[str, str]]:
-    with h5py.File(path, "r", locking=False) as file:
+    with open_hdf5(path) as file:
         attributes = dict(file.attrs)
     spec = attributes.get("feature_spec")
-    return FeatureSpec.from_bytes(spec.encode()) if spec else None, attributes
+    return FeatureSpec.from_bytes(spec.encode()).replace(
+        revision=attributes.get("revision")
+    ) if spec else None, attributes
+
+
+def _other_resolution(stamp: str, source: Source) -> str | None:
+    """For the same files. A slide that has itself changed is simply extracted again."""
+    (files, _, mpp), now = stamp.partition(" "), source.stamp.partition(" ")
+    return f"--mpp {mpp} where {now[2]} is given" if files == now[0] and mpp != now[2] else None
+
+
+def spec_of_bags(folder: Path) -> FeatureSpec | None:
+    for path in folder.glob("*.h5"):
+        with suppress(OSError):
+            return _read_stamps(path)[0]
+    return None

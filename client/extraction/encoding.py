@@ -24,7 +24,7 @@ class Encoded(NamedTuple):
 
 
 def prepare(regions: Tensor, recipe: Recipe) -> Tensor:
-    """`[B, side, side, 3]` bytes to normalised `[B * (1 + k*k), 3, S, S]`, on the device that they are on."""
+    """`[B, side, side, 3]` bytes to normalised `[B * views, 3, S, S]`, on the device that they are on."""
     size, across = recipe.input_size, recipe.tiling.patches_across
 
     def resized(images: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def prepare(regions: Tensor, recipe: Recipe) -> Tensor:
         images = interpolate(images, (size, size), mode=recipe.encoder.resampling, antialias=True).clamp_(0, 255)
         return images.permute(0, 2, 3, 1).reshape(len(regions), -1, size, size, 3)
 
-    views = [resized(regions)]
+    views = [resized(regions)] if recipe.tiling.encodes_regions else []
     if across:
         side = regions.shape[1] // across
         views.append(
@@ -82,4 +82,7 @@ class Lanes:
                 features = runtime(prepare(regions.to(device, non_blocking=True), self.recipe)).cpu()
         finally:
             self._free.put(index)
-        return Encoded(features.view(len(regions), -1, features.shape[1]), runtime.name, runtime.precision)
+        features = features.view(len(regions), -1, features.shape[1])
+        if not self.recipe.tiling.encodes_regions:
+            features = torch.cat([features.mean(1, keepdim=True), features], 1)
+        return Encoded(features, runtime.name, runtime.precision)

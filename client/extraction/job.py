@@ -14,12 +14,13 @@ from fedslide.client.slides.levels import Pixels, UnreadableError
 from fedslide.client.slides.macenko import Macenko
 from fedslide.client.slides.picture import draw_picture
 from fedslide.client.slides.scan import Scan
-from fedslide.common.encoders.feature_spec import FeatureSpec
+from fedslide.common.encoders.feature_spec import FeatureSpec, Origin
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.runtime.errors import InputError
 from fedslide.common.storage.files import write_file
 
 BAG_FORMAT = 1
+IN_A_BAG = {*Origin.model_fields, "width", "patches"}
 MOST_UNREADABLE = 0.1
 ALWAYS_FORGIVEN = 4
 """One tile can lie under this many regions of the default tiling."""
@@ -46,7 +47,9 @@ class Job:
 
     def plan(self) -> None:
         try:
-            layout = lay_out(self.closing.enter_context(Scan(self.source.path, self.source.mpp)), self._recipe.tiling)
+            scan = self.closing.enter_context(Scan(self.source.path, self.source.mpp))
+            scan.check_serves(self._recipe.tiling)
+            layout = lay_out(scan, self._recipe.tiling)
             if self._recipe.macenko:
                 samples = []
                 for region in layout.regions[:: len(layout.regions) // REGIONS_FOR_STAINS + 1]:
@@ -99,8 +102,9 @@ class Job:
                 self._file.create_dataset(name, shape, rows.dtype, chunks=(min(len(self.regions), 8), *shape[1:]))
             spec = FeatureSpec(**dict(self._folder.origin), width=features.shape[2], patches=features.shape[1] - 1)
             self._file.attrs.update(
-                format=BAG_FORMAT, feature_spec=spec.model_dump_json(exclude={"maker"}), precision=encoded.precision
+                format=BAG_FORMAT, feature_spec=spec.model_dump_json(include=IN_A_BAG), precision=encoded.precision
             )
+            self._file.attrs.update({"revision": self._recipe.revision} if self._recipe.revision else {})
             self._file.attrs["runtime"] = encoded.runtime
         for name, rows in parts.items():
             self._file[name][self._written : self._written + len(rows)] = rows
@@ -140,6 +144,7 @@ class Job:
         self._file["coords"].attrs["patch_size_level0"] = self.regions[0].box.width
         self._file.attrs.update(
             reader=self.layout.reader,
+            slide_origin=self.layout.scan.bounds[:2],
             slide_mpp=self.layout.scan.mpp,
             source=self.source.stamp,
             outcome=outcome.model_dump_json(),

@@ -30,10 +30,10 @@ FEWEST_PATIENTS, FOLDS = 20, 5
 # Rare classes' means are rough, and so lie far from their slides. A negative prior makes up for that.
 SHRINKAGE, PRIOR_STRENGTH, GREATEST_LOG_ODDS = 1.0, -0.15, 6
 # The weight of the release, and of the site's own head, before any patient is seen, and how far it may be from that.
-USUAL_WEIGHT, DOUBT = 0.5, 0.25
+USUAL_WEIGHT, DOUBT = 0.5, 0.09
 # A release does better on the patients that taught it than it will on others, so at a large site it keeps only
 # this share of its weight. At a site of so many patients, it keeps the root of that.
-AFTER_FLATTERY, MIDDLING_SITE = 0.12, 100
+AFTER_FLATTERY, MIDDLING_SITE = 0.2, 100
 # What a class loses for never having been seen here, where its task has, and where it has not. With more, the
 # release could not name it.
 NEVER_SEEN, TASK_NEVER_SEEN = 2.0, 0.6
@@ -84,8 +84,8 @@ def home_model(
     judged, parts = own.where(fair), torch.stack([released, scores])[:, fair]
     shares = patient_weights(judged.slides).sum(0).to_dense() if judged.slides else torch.zeros(0)
     kept = AFTER_FLATTERY ** (len(order) / (len(order) + MIDDLING_SITE)) if is_private else 1
-    weights = _weights(parts, judged.labels, shares, [USUAL_WEIGHT] * 2) * torch.tensor([kept, 1])
-    weights *= _weights(torch.tensordot(weights, parts, 1)[None], judged.labels, shares, [1])
+    weights = _weights(parts, judged.labels, shares, [USUAL_WEIGHT] * 2, DOUBT) * torch.tensor([kept, 1])
+    weights *= _weights(torch.tensordot(weights, parts, 1)[None], judged.labels, shares, [1], 3 * DOUBT)
     (of_release, of_home), outputs = weights.tolist(), torch.tensordot(weights, parts, 1).log_softmax(1)
     tally = Subtotal(total=shares @ tally_of(outputs, judged.labels), patients=len(patients_of(judged.slides)))
     settings = Settings(stated_accuracy=release.thresholds.stated_accuracy or Settings().stated_accuracy)
@@ -123,13 +123,13 @@ def _solved(own: _Own, matrix: Tensor, classes: Sequence[ClassName]) -> HomeHead
     return HomeHead.solve(matrix, moments, rows=tuple(rows), elsewhere=elsewhere)
 
 
-def _weights(scores: Tensor, labels: Tensor, shares: Tensor, usual: Sequence[float]) -> Tensor:
+def _weights(scores: Tensor, labels: Tensor, shares: Tensor, usual: Sequence[float], doubt: float) -> Tensor:
     """For `scores [heads, slides, classes]`, by least log-loss."""
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         weights = torch.tensor(values, requires_grad=True)
         outputs = torch.tensordot(weights, scores.double(), 1).log_softmax(1)[torch.arange(len(labels)), labels]
-        loss = ((weights - torch.tensor(usual)) / DOUBT).square().sum() / 2 - shares.double() @ outputs
+        loss = ((weights - torch.tensor(usual)) / doubt).square().sum() / 2 - shares.double() @ outputs
         return float(loss.detach()), torch.autograd.grad(loss, weights)[0].numpy()
 
     return torch.tensor(minimize(objective, usual, jac=True, bounds=[(1e-3, None)] * len(usual)).x).float()

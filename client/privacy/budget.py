@@ -1,18 +1,15 @@
 """What each patient has spent. A folder cannot tell that it is an old copy, so a counter outside it has the same."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
-from pathlib import Path
 
 from cryptography.hazmat.primitives import hashes, hmac
 
-from fedslide.client.cohorts.slide import Slide
+from fedslide.client.cohorts.slide import Slide, patient_key
+from fedslide.common.daemon import counter as outside
 from fedslide.common.daemon.identity import public_key_of
-from fedslide.common.exchange.joining import fingerprint
 from fedslide.common.runtime.errors import InputError
-from fedslide.common.storage.files import make_folder
 from fedslide.common.storage.records import Record
 from fedslide.common.storage.store import Store
 
@@ -23,33 +20,15 @@ class Spending(Record):
     brings a new budget."""
 
 
-class CounterPlace(Record):
-    path: Path
-
-
-def usual_counter(key: bytes) -> Path:
-    root = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state").absolute()
-    return root / "fedslide" / f"{fingerprint(public_key_of(key))}.db"
-
-
-def find_counter(store: Store, key: bytes) -> Path:
-    """Where the folder last had it or, if it has been moved with the folder, in this machine's usual place."""
-    place = store.get(CounterPlace)
-    return place.path if place and os.access(place.path, os.F_OK) else usual_counter(key)
-
-
 def open_counter(store: Store, key: bytes, may_be_new: bool = False) -> Store:
-    path, place = find_counter(store, key), store.get(CounterPlace)
-    if place and not (path.exists() or may_be_new):
+    owner = public_key_of(key)
+    if outside.is_missing(store, owner) and not may_be_new:
         raise InputError(
-            f"This site's counter of privacy spending is missing from {place.path}. Put it back, or in {path.parent}. "
-            "If it is lost and this folder is the newest copy, run `fedslide site policy DIR --new-counter`."
+            f"This site's counter of privacy spending is missing from {store.require(outside.CounterPlace).path}. Put "
+            f"it back, or at {outside.find_counter(store, owner)}. If it is lost and this folder is the newest copy, "
+            "run `fedslide site policy DIR --new-counter`."
         )
-    make_folder(path.parent, 0o700)
-    counter = Store(path)
-    if place != CounterPlace(path=path):
-        store.put(CounterPlace(path=path))
-    return counter
+    return outside.open_counter(store, owner)
 
 
 def spending(*stores: Store) -> dict[str, float]:
@@ -88,23 +67,24 @@ class Accounts:
 class Budgets:
     def __init__(self, store: Store, key: bytes, counted_outside: bool) -> None:
         self._store, self._key, self._counted_outside = store, key, counted_outside
-        self._account = cache(self._hashed)
+        self.account = cache(self._hashed)
 
     @cached_property
-    def _stores(self) -> list[Store]:
-        return [self._store, *([open_counter(self._store, self._key)] if self._counted_outside else [])]
+    def counter(self) -> Store:
+        """In a simulation, the site's own store."""
+        return open_counter(self._store, self._key) if self._counted_outside else self._store
 
     def _hashed(self, kind: str, name: str) -> str:
         keyed = hmac.HMAC(self._key, hashes.SHA256())
-        keyed.update(f"{kind} {name}".encode(errors="surrogatepass"))
+        keyed.update(f"{kind} {patient_key(name) if kind == 'id' else name}".encode(errors="surrogatepass"))
         return keyed.finalize()[:10].hex()
 
     @contextmanager
     def accounts(self, slides: Sequence[Slide]) -> Iterator[Accounts]:
         """What is charged inside is stored with the site's other writes there, and in the counter before those."""
-        stores = self._stores
+        stores = list(dict.fromkeys([self._store, self.counter]))
         with stores[0].transaction(), stores[-1].transaction():
             spent = spending(*stores)
-            yield Accounts([(self._account("id", s.patient), self._account("bag", s.path)) for s in slides], spent)
+            yield Accounts([(self.account("id", s.patient), self.account("bag", s.path)) for s in slides], spent)
             for store in stores:
                 store.put(Spending.model_construct(by_account=spent))

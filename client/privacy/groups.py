@@ -15,7 +15,8 @@ def validation_groups(store: Store, batches: Sequence[int]) -> list[Group]:
     """
     with store.transaction():
         groups, min_patients = store.all(Group), store.require(Profile).min_patients
-        held = {slide: number for number in batches for slide in store.require(Batch, number).validation}
+        found = (store.get(Batch, number) for number in batches)  # A restored folder may have lost some.
+        held = {slide: batch.number for batch in found if batch for slide in batch.validation}
 
         def form(slides: Sequence[Slide]) -> bool:
             if len(patients_of(slides)) < min_patients:

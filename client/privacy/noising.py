@@ -13,8 +13,7 @@ from torch import Tensor
 from fedslide.client.batches.records import Peers, Profile
 from fedslide.client.cohorts.slide import Slide
 from fedslide.client.privacy.budget import Accounts, Budgets
-from fedslide.common.daemon.identity import public_key_of
-from fedslide.common.exchange.joining import fingerprint
+from fedslide.common.daemon.identity import fingerprint, public_key_of
 from fedslide.common.exchange.messages import Collect, Masked, Noise, UnusableError
 from fedslide.common.privacy.accountant import budget_of
 from fedslide.common.privacy.clipping import Factors, clipped_total
@@ -62,7 +61,7 @@ class Noiser:
     def __init__(self, store: Store, identity: bytes, seed: int | None) -> None:
         """Only a simulation gives a seed. Its sites have no counter outside their stores."""
         self._store, self._identity, self._public_key = store, identity, public_key_of(identity)
-        self._budgets, self._seed, self._draws = Budgets(store, identity, seed is None), seed, count()
+        self.budgets, self._seed, self._draws = Budgets(store, identity, seed is None), seed, count()
         self.key, self._answered = MaskKey(identity), set[str]()
 
     def reply(
@@ -80,7 +79,7 @@ class Noiser:
             raise StaleKeyError
         slides, fractions, factors = parts()
         peers = {fingerprint(peer.identity): peer.name for peer in noise.peers if peer.identity != self._public_key}
-        with self._budgets.accounts(slides) as accounts:
+        with self.budgets.accounts(slides) as accounts:
             profile = self._store.require(Profile)
             trusted = len(peers.keys() & profile.pinned) if profile.pinned else None
             share = noise_share(len(noise.peers), trusted)

@@ -2,7 +2,9 @@
 
 from fedslide.client.batches.records import Batch, Peers, Profile, SentCell, TakenBack
 from fedslide.client.cohorts.slide import patients_of
-from fedslide.client.privacy.budget import CounterPlace, find_counter, spending
+from fedslide.client.privacy.budget import spending
+from fedslide.common.daemon.counter import find_counter, is_missing
+from fedslide.common.daemon.identity import public_key_of
 from fedslide.common.privacy.accountant import epsilon_of
 from fedslide.common.storage.records import Record
 from fedslide.common.storage.store import Store
@@ -24,13 +26,13 @@ class Uncovered(Record):
 
 def epsilon_spent(store: Store, key: bytes) -> float:
     """The most that any one patient has spent."""
-    counter = find_counter(store, key)
+    counter = find_counter(store, public_key_of(key))
     spent = spending(store, *([Store(counter)] if counter.exists() else []))
     return round(epsilon_of(max(spent.values(), default=0)), 4)
 
 
 def counter_is_missing(store: Store, key: bytes) -> bool:
-    return store.has(CounterPlace) and not find_counter(store, key).exists()
+    return is_missing(store, public_key_of(key))
 
 
 def peers_of(store: Store) -> tuple[PeerStatus, ...]:

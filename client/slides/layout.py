@@ -8,11 +8,13 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from fedslide.client.slides.colour_spaces import misread_colours
 from fedslide.client.slides.levels import WHITE, Pixels
 from fedslide.client.slides.scan import Box, Scan
 from fedslide.client.slides.thumbnail import Thumbnail, make_thumbnail
 from fedslide.client.slides.tissue import Masks, find_tissue
 from fedslide.common.encoders.tilings import Tiling
+from fedslide.common.runtime.errors import InputError
 
 LEAST_TISSUE = 0.25
 SMALLEST_BIOPSY_MM2 = 0.03
@@ -38,10 +40,10 @@ class Layout:
         return self.scan.level_for(self.tiling.mpp / max(self.scan.mpp)).reader
 
     def read(self, region: Region) -> Pixels:
-        """A region at the tiling's scale, with any pen ink painted out."""
+        """A region at the tiling's scale, with any pen ink or black background painted out."""
         side = self.tiling.pixels
         pixels = self.scan.read(region.box, side, side)
-        if (ink := self.masks.ink[region.window]).any():
+        if (ink := self.masks.ink[region.window] | self.masks.unscanned[region.window]).any():
             # At the slide's edge the window is cut short.
             rows, columns = (part.stop - part.start for part in region.window)
             whole = np.pad(ink, ((0, rows - ink.shape[0]), (0, columns - ink.shape[1]))).astype(np.uint8) * 255
@@ -51,6 +53,8 @@ class Layout:
 
 def lay_out(scan: Scan, tiling: Tiling) -> Layout:
     thumbnail = make_thumbnail(scan)
+    if fault := misread_colours(thumbnail.pixels):
+        raise InputError(f"{scan.path} has impossible colours: {fault}. Convert it again, or give the original file.")
     masks = find_tissue(thumbnail.pixels, thumbnail.mpp)
     side, stride = tiling.pixels * tiling.mpp, tiling.stride * tiling.mpp
 

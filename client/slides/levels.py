@@ -3,10 +3,12 @@
 import math
 import os
 import threading
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
+import imagecodecs
 import numpy as np
 import openslide
 import simplejpeg
@@ -14,14 +16,15 @@ import tifffile
 from numpy.typing import NDArray
 from PIL import Image
 
+from fedslide.client.slides.colour_spaces import as_tagged
+
 Pixels = NDArray[np.uint8]
 WHITE = 255
 TILE_CACHE_BYTES = 48 << 20
 JPEG = 7
-# Lossless codecs, and JPEG 2000 in RGB. Aperio's YCbCr JPEG 2000 (33003) is left to OpenSlide.
-OTHER_CODECS = (1, 5, 8, 32946, 33005)
-# Aperio stores RGB in its JPEG tiles without saying so. This segment says it.
-NO_COLOUR_TRANSFORM = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+JPEG_2000 = (33005, 34712)
+LOSSLESS = (1, 5, 8, 32946, 50000)
+# Aperio's YCbCr JPEG 2000 (33003) is in none of these, and is left to OpenSlide.
 
 
 class UnreadableError(Exception):
@@ -81,30 +84,38 @@ class OpenSlideLevel:
 
 
 class StoredTiles:
-    """A tiled TIFF page. JPEG tiles can be decoded at a half, a quarter or an eighth of their size, for less work."""
+    """A tiled TIFF page, or three that hold a colour each.
+
+    JPEG tiles can be decoded at a half, a quarter or an eighth of their size, for less work.
+    """
 
     reader = "tiles"
 
-    def __init__(self, descriptor: int, page: tifffile.TiffPage, downsample: float, reduction: int) -> None:
-        self.downsample = downsample * reduction
-        self._descriptor, self._page, self._decode = descriptor, page, page.decode
-        self._height, self._width = (math.ceil(side / reduction) for side in page.shape[:2])
+    def __init__(self, descriptor: int, pages: Sequence[tifffile.TiffPage], downsample: float, reduction: int) -> None:
+        self.downsample, self._descriptor, self._page = downsample * reduction, descriptor, pages[0].keyframe
+        page = self._page
+        self._height, self._width = (math.ceil(side / reduction) for side in (page.imagelength, page.imagewidth))
         self._tile_height, self._tile_width = page.tilelength // reduction, page.tilewidth // reduction
         self.grain = self._tile_width // 2
         self._across = math.ceil(page.imagewidth / page.tilewidth)
-        marker = NO_COLOUR_TRANSFORM if page.photometric == tifffile.PHOTOMETRIC.RGB and not page.is_jfif else b""
-        self._jpeg_header = b"\xff\xd8" + marker + (page.jpegtables or b"")[2:-2]
+        tiles = self._across * math.ceil(page.imagelength / page.tilelength)
+        # A page may itself hold its colours one after another.
+        self._planes = [(each, first) for each in pages for first in range(0, len(each.dataoffsets), tiles)]
+        self._is_rgb, self._decode = page.photometric == tifffile.PHOTOMETRIC.RGB, page.decode
         # Neighbouring regions share the tiles on their border.
         self._tile = lru_cache(TILE_CACHE_BYTES // (3 * self._tile_height * self._tile_width))(self._decode_tile)
 
     @staticmethod
-    def reductions(page: tifffile.TiffPage) -> list[int]:
-        """The sizes that a page can be decoded at. There are none for a page that must go through OpenSlide."""
-        if not page.is_tiled or page.shape[2:] != (3,) or page.dtype != np.uint8:
+    def reductions(pages: Sequence[tifffile.TiffPage]) -> list[int]:
+        """The sizes that a level can be decoded at. There are none for one that must go through OpenSlide."""
+        page = pages[0].keyframe
+        if not page.is_tiled or page.samplesperpixel * len(pages) != 3 or page.dtype != np.uint8:
             return []
-        if page.compression == JPEG and page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR):
+        is_plain = page.photometric == (tifffile.PHOTOMETRIC.MINISBLACK if pages[1:] else tifffile.PHOTOMETRIC.RGB)
+        is_ycbcr = page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
+        if page.compression == JPEG and (is_plain or is_ycbcr):
             return [factor for factor in (1, 2, 4, 8) if page.tilewidth % factor == page.tilelength % factor == 0]
-        return [1] if page.compression in OTHER_CODECS and page.photometric == tifffile.PHOTOMETRIC.RGB else []
+        return [1] if page.compression in (*JPEG_2000, *LOSSLESS) and is_plain else []
 
     def read(self, x: int, y: int, width: int, height: int) -> Pixels:
         pixels = np.full((height, width, 3), WHITE, np.uint8)
@@ -119,18 +130,26 @@ class StoredTiles:
 
     def _decode_tile(self, index: int) -> Pixels | None:
         try:
-            if not (length := self._page.databytecounts[index]):
+            if not all(page.databytecounts[first + index] for page, first in self._planes):
                 return None
-            data = os.pread(self._descriptor, length, self._page.dataoffsets[index])
-            if self._page.compression == JPEG:
-                tile = simplejpeg.decode_jpeg(
-                    self._jpeg_header + data[2:], min_height=self._tile_height, min_width=self._tile_width
-                )
-            else:
-                tile = self._decode(data, index, _fullsize=True)[0]
-            return np.asarray(tile, np.uint8).reshape(self._tile_height, self._tile_width, 3)
+            planes = [self._decode_plane(page, first + index) for page, first in self._planes]
+            return (np.dstack(planes) if planes[1:] else planes[0]).reshape(self._tile_height, self._tile_width, 3)
         except Exception as error:  # Each codec has an error of its own.
             raise UnreadableError(f"tile {index}: {error}") from None
+
+    def _decode_plane(self, page: tifffile.TiffPage, index: int) -> Pixels:
+        data = os.pread(self._descriptor, page.databytecounts[index], page.dataoffsets[index])
+        height, width = self._tile_height, self._tile_width
+        if self._page.compression == JPEG:
+            stream = as_tagged(page.jpegtables or b"", data, self._is_rgb)
+            tile = simplejpeg.decode_jpeg(
+                stream, "GRAY" if self._planes[1:] else "RGB", min_height=height, min_width=width
+            )
+        elif self._page.compression in JPEG_2000:  # tifffile would believe a subsampling tag, which means nothing here.
+            tile = imagecodecs.jpeg2k_decode(data)
+        else:
+            tile = self._decode(data, index, _fullsize=True)[0]
+        return np.asarray(tile, np.uint8).reshape(height, width, -1)
 
 
 def _overlaps(start: int, length: int, tile: int, limit: int) -> list[tuple[int, slice, slice]]:

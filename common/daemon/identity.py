@@ -1,12 +1,16 @@
 """A site's key, and the signed headers that prove it. They have the form that Flower's own nodes send."""
 
+import hashlib
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from typing import Annotated
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from pydantic import AfterValidator
 
 KEY_HEADER, SIGNATURE_HEADER, TIME_HEADER = "flwr-public-key", "flwr-signature", "flwr-timestamp"
 # Flower's limits on a signature's time: the signer's clock may be this far ahead, or this far behind.
@@ -83,3 +87,21 @@ def signer(headers: Mapping[str, str]) -> str | None:
     except (KeyError, ValueError, TypeError, InvalidSignature):
         return None
     return _pem(key) if -MOST_AHEAD < age < MOST_BEHIND else None
+
+
+def _checked_fingerprint(written: str) -> str:
+    if not re.fullmatch("[0-9a-f]{24}", digits := re.sub(r"[-\s]", "", written.lower())):
+        raise ValueError(f"{written!r} is not a fingerprint, which has six groups of four letters and digits")
+    return _in_groups(digits)
+
+
+def _in_groups(digest: str) -> str:
+    return "-".join(digest[start : start + 4] for start in range(0, 24, 4))
+
+
+Fingerprint = Annotated[str, AfterValidator(_checked_fingerprint)]
+
+
+def fingerprint(pem: str) -> str:
+    """A short form of a key or a certificate, for two people to compare by telephone."""
+    return _in_groups(hashlib.sha256("".join(pem.split()).encode()).hexdigest())

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,15 +11,17 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from filelock import FileLock, Timeout
 
+from fedslide.common.daemon import health
 from fedslide.common.runtime.errors import InputError
+from fedslide.common.runtime.proxies import without_proxies
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 5
@@ -38,6 +41,10 @@ class Child:
     started: float = field(default=0, init=False)
     not_before: float = field(default=0, init=False)
     pause: float = field(default=0.25, init=False)
+    crashes: int = field(default=0, init=False)
+    """In a row."""
+    last_error: str = field(default="", init=False)
+    listener: threading.Thread | None = field(default=None, init=False)
 
 
 def supervise(folder: Path, children: Sequence[Child]) -> None:
@@ -53,14 +60,19 @@ def supervise(folder: Path, children: Sequence[Child]) -> None:
         "FLWR_HOME": str(folder / "flower"),
         "FLWR_LOG_LEVEL": "ERROR",
     }
+    health.reset(folder)
     try:
         while not stopping.is_set():
-            for child in children:
+            for slot, child in enumerate(children, health.CRASHES):
                 if child.process is None and time.monotonic() >= child.not_before:
                     _start(child, shared)
                 elif child.process and (status := child.process.poll()) is not None:
                     _ended(child, status)
+                    health.note(folder, slot, _trouble(child, status))
                     _stop([other for other in children if other.name in child.takes_down])
+                elif child.process and child.crashes and time.monotonic() - child.started > 2 * LONGEST_PAUSE:
+                    child.crashes = 0
+                    health.note(folder, slot, "")
             stopping.wait(0.1)
     finally:
         _stop(children)
@@ -68,12 +80,25 @@ def supervise(folder: Path, children: Sequence[Child]) -> None:
 
 def _start(child: Child, environment: dict[str, str]) -> None:
     if not child.talks_outwards:  # A proxy must never see the traffic between a daemon's own processes.
-        unproxied = ",".join(filter(None, [environment.get("no_proxy") or environment.get("NO_PROXY"), "127.0.0.1"]))
-        environment = environment | {"no_proxy": unproxied, "NO_PROXY": unproxied}
+        environment = without_proxies(environment)
     # -P keeps the working directory off the import path, so that only installed code runs.
     command = [sys.executable, "-P", "-m", child.module, *map(str, child.arguments)]
-    child.process = subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=_end_with_parent)
-    child.started = time.monotonic()
+    child.process = subprocess.Popen(
+        command, env=environment, stderr=subprocess.PIPE, start_new_session=True, preexec_fn=_end_with_parent
+    )
+    child.started, child.last_error = time.monotonic(), ""
+    child.listener = threading.Thread(target=_pass_on, args=(child, child.process.stderr), daemon=True)
+    child.listener.start()
+
+
+def _pass_on(child: Child, lines: IO[bytes]) -> None:
+    """A child's log goes to the daemon's, and its last error is kept as the cause of any crash."""
+    with lines:
+        for line in lines:
+            with suppress(OSError):  # The log may be on the disk that is full.
+                os.write(2, line)
+            if found := re.search(r"[\w.]*(Error|Exception)\b.*", line.decode(errors="replace")):
+                child.last_error = found[0].strip()
 
 
 def _end_with_parent() -> None:
@@ -85,8 +110,19 @@ def _ended(child: Child, status: int) -> None:
     steady = status == 0 or time.monotonic() - child.started > 2 * LONGEST_PAUSE
     child.pause = 0.25 if steady else min(2 * child.pause, LONGEST_PAUSE)
     child.process, child.not_before = None, time.monotonic() + child.pause
+    child.crashes = child.crashes + 1 if status else 0
+    if child.listener:
+        child.listener.join(1)
     if status:
         log.warning("The %s ended with status %d, and starts again in %.1f s.", child.name, status, child.pause)
+
+
+def _trouble(child: Child, status: int) -> str:
+    if child.crashes < 2:
+        return ""
+    killed = "it was killed, as for lack of memory" if status == -signal.SIGKILL else f"it ended with status {status}"
+    cause = killed if status < 0 or not child.last_error else child.last_error[:250]
+    return health.with_cause(f"The {child.name} has crashed {child.crashes} times in a row: {cause}")
 
 
 def _stop(children: Sequence[Child]) -> None:

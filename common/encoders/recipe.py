@@ -1,13 +1,13 @@
 """How slides become bags: the choices that make up a feature spec."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from fedslide.common.encoders.feature_spec import Origin
-from fedslide.common.encoders.hub import content_hash, fetch
+from fedslide.common.encoders.feature_spec import FeatureSpec, Origin
+from fedslide.common.encoders.hub import content_hash, fetch, revision_of
 from fedslide.common.encoders.table import ENCODERS, LOCAL, Encoder, find_encoder
 from fedslide.common.encoders.tilings import TILINGS, Tiling
 from fedslide.common.runtime.errors import InputError, look_up
@@ -21,13 +21,15 @@ class Recipe:
     tiling_name: str
     macenko: bool
     input_size: int
+    wanted_revision: str | None = None
+    """That of the features which these must match."""
 
     @classmethod
     def choose(
-        cls, encoder: str, tiling: str = "regions", macenko: bool = False, input_size: int | None = None
+        cls, encoder: str, tiling: str | None = None, macenko: bool = False, input_size: int | None = None
     ) -> Self:
         found = find_encoder(encoder)
-        look_up(TILINGS, tiling, "tiling")
+        look_up(TILINGS, tiling := tiling or found.tiling, "tiling")
         if input_size not in (None, found.input_size) and not (
             found.name in RESIZABLE and 28 <= (input_size or 0) <= 1024
         ):
@@ -55,6 +57,7 @@ class Recipe:
         recipe = cls.choose(
             encoder or origin.encoder or "", origin.tiling, origin.stain == "macenko", origin.input_size
         )
+        recipe = replace(recipe, wanted_revision=origin.revision if isinstance(origin, FeatureSpec) else None)
         if fault := recipe.origin.mismatch(origin):
             raise InputError(
                 f"This encoder would give features with {fault}. Use the same weights as the other slides had."
@@ -67,7 +70,14 @@ class Recipe:
 
     @cached_property
     def folder(self) -> Path:
-        return fetch(self.encoder.repository, self.encoder.files)
+        encoder = self.encoder
+        return fetch(
+            encoder.repository, encoder.files, self.wanted_revision or encoder.revision, encoder.runs_remote_code
+        )
+
+    @property
+    def revision(self) -> str | None:
+        return None if self.encoder.name == LOCAL else revision_of(self.folder)
 
     @property
     def plan(self) -> Origin:

@@ -15,6 +15,7 @@ H_OPTIMUS = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
 HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 DEFAULT_ENCODER = "midnight"
 DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_TEXT_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 LOCAL = "local"
 RESTRICTED = "CC BY-NC-ND 4.0, gated: non-commercial use only"
 
@@ -29,6 +30,10 @@ class Encoder:
     normalisation: tuple[Colour, Colour] = IMAGENET
     input_size: int = 224
     resampling: Literal["bilinear", "bicubic"] = "bicubic"
+    tiling: str = "regions"
+    """The default, whose patches are at the scale that it was trained on."""
+    revision: str | None = None
+    """A commit on the hub that is known to work."""
 
     @property
     def has_text_side(self) -> bool:
@@ -51,7 +56,15 @@ PICKLED = ("pytorch_model.bin",)  # Read with weights_only, which runs no code.
 ENCODERS = {
     encoder.name: encoder
     for encoder in (
-        Encoder("midnight", "kaiko-ai/midnight", "class-token", "MIT", normalisation=HALVES, resampling="bilinear"),
+        Encoder(
+            "midnight",
+            "kaiko-ai/midnight",
+            "class-token",
+            "MIT",
+            normalisation=HALVES,
+            resampling="bilinear",
+            tiling="20x-224",
+        ),
         Encoder(
             "titan",
             "MahmoodLab/TITAN",
@@ -59,15 +72,36 @@ ENCODERS = {
             f"{RESTRICTED}, models trained on its outputs included",
             weights=("model.safetensors", "conch_v1_5_pytorch_model.bin"),
             input_size=448,
+            tiling="20x-512",
             resampling="bilinear",
         ),
         Encoder("plip", "vinid/plip", "clip", "research use only", PICKLED, CLIP),
-        Encoder("phikon-v2", "owkin/phikon-v2", "class-token", "Owkin's non-commercial licence"),
-        Encoder("h-optimus-0", "bioptimus/H-optimus-0", "h-optimus", "Apache-2.0, gated", PICKLED, H_OPTIMUS),
-        Encoder("uni2-h", "MahmoodLab/UNI2-h", "uni2", RESTRICTED, PICKLED, resampling="bilinear"),
-        Encoder("virchow2", "paige-ai/Virchow2", "virchow2", RESTRICTED),
-        Encoder("resnet50", "microsoft/resnet-50", "pooled", "Apache-2.0"),
-        Encoder("dinov2-small", "facebook/dinov2-small", "class-token", "Apache-2.0"),
+        Encoder("phikon-v2", "owkin/phikon-v2", "class-token", "Owkin's non-commercial licence", tiling="20x-224"),
+        Encoder(
+            "h-optimus-0",
+            "bioptimus/H-optimus-0",
+            "h-optimus",
+            "Apache-2.0, gated",
+            PICKLED,
+            H_OPTIMUS,
+            tiling="20x-224",
+        ),
+        Encoder("uni2-h", "MahmoodLab/UNI2-h", "uni2", RESTRICTED, PICKLED, resampling="bilinear", tiling="20x-256"),
+        Encoder("virchow2", "paige-ai/Virchow2", "virchow2", RESTRICTED, tiling="20x-224"),
+        Encoder(
+            "resnet50",
+            "microsoft/resnet-50",
+            "pooled",
+            "Apache-2.0",
+            revision="34c2154c194f829b11125337b98c8f5f9965ff19",
+        ),
+        Encoder(
+            "dinov2-small",
+            "facebook/dinov2-small",
+            "class-token",
+            "Apache-2.0",
+            revision="ed25f3a31f01632728cabb09d1542f84ab7b0056",
+        ),
     )
 }
 LOCAL_FAMILIES: dict[str, Family] = {

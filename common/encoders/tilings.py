@@ -14,11 +14,14 @@ class Tiling:
     stride: int
     patches_across: int
     mpp: float = 1.0
+    encodes_regions: bool = True
+    """If not, a region's features are the mean of its patches', so that the encoder sees one scale only."""
 
 
 TILINGS = {
     "regions": Tiling(pixels=1024, stride=1024, patches_across=4),  # ADaFGrad's
     "overlap": Tiling(pixels=512, stride=256, patches_across=0),  # SCDA's
+    **{f"20x-{side}": Tiling(4 * side, 4 * side, 4, mpp=0.5, encodes_regions=False) for side in (224, 256, 512)},
 }
 
 

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
+from cryptography.hazmat.primitives import constant_time
 from flwr.app import Context, Message
 from flwr.cli.build import build_fab_from_files
 from flwr.common.constant import SubStatus
@@ -21,7 +22,7 @@ from flwr.supercore.control.control_http_client import ControlHttpClient
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
 from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, pull_objects
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
-from flwr.supercore.protobuf.client import ProtobufClient
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufClient, ProtobufRequestContext
 from flwr.supercore.retry import make_simple_http_retry_invoker
 from flwr.supercore.run import Run
 from flwr.supercore.runtime import RuntimeHttpClient
@@ -31,6 +32,7 @@ from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, 
 
 __all__ = ["Control", "Node", "Run", "Runtime", "deactivation", "from_wire", "set_identity", "to_wire", "tune_node"]
 
+PASSWORD_HEADER = "fedslide-secret"
 # In seconds: for a whole message, for one of its pieces to leave a site, and for a daemon's own API to answer again.
 LONGEST_TRANSFER, SLOWEST_UPLOAD, LOCAL_PATIENCE = 3600, 120, 60
 
@@ -60,11 +62,37 @@ class Node(NamedTuple):
     online_since: str | None
 
 
+class _Password(NamedTuple):
+    secret: bytes
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        context.request.headers[PASSWORD_HEADER] = self.secret.decode()
+        return call_next(context)
+
+
+def guard_superlink(secret: bytes) -> None:
+    """Call before a SuperLink starts. Every user of the machine can reach it, and its Control API asks nothing."""
+    import uvicorn
+    from starlette.responses import Response
+
+    def run(app: Any, **options: Any) -> None:
+        async def guarded(scope: Any, receive: Any, send: Any) -> None:
+            given = dict(scope.get("headers", ())).get(PASSWORD_HEADER.encode(), b"")
+            # The Runtime API checks the same secret itself, or a token that only the secret obtains.
+            is_open = scope["type"] == "lifespan" or scope["path"].startswith("/v1/runtime/")
+            allowed = is_open or constant_time.bytes_eq(given, secret)
+            await (app if allowed else Response(status_code=401))(scope, receive, send)
+
+        serve(guarded, **options)
+
+    serve, uvicorn.run = uvicorn.run, run
+
+
 class Control:
     """The Control API of a SuperLink on loopback."""
 
-    def __init__(self, port: int) -> None:
-        self._client = ControlHttpClient.from_server_address(f"127.0.0.1:{port}", True, None, [])
+    def __init__(self, port: int, secret: bytes) -> None:
+        self._client = ControlHttpClient.from_server_address(f"127.0.0.1:{port}", True, None, [_Password(secret)])
 
     def nodes(self) -> dict[str, Node]:
         """The registered nodes, by their PEM public keys."""

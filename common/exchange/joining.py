@@ -1,6 +1,5 @@
 """What a coordinator and a site exchange outside Flower: the invitation, the request to join, and the greeting."""
 
-import hashlib
 import re
 from importlib.metadata import version
 from typing import Annotated, NamedTuple
@@ -37,24 +36,8 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def _checked_fingerprint(written: str) -> str:
-    if not re.fullmatch("[0-9a-f]{24}", digits := re.sub(r"[-\s]", "", written.lower())):
-        raise ValueError(f"{written!r} is not a fingerprint, which has six groups of four letters and digits")
-    return _in_groups(digits)
-
-
-def _in_groups(digest: str) -> str:
-    return "-".join(digest[start : start + 4] for start in range(0, 24, 4))
-
-
-Fingerprint = Annotated[str, AfterValidator(_checked_fingerprint)]
 HostAndPort = Annotated[str, AfterValidator(_checked_address)]
 SiteName = Annotated[str, StringConstraints(strip_whitespace=True), AfterValidator(_checked_name)]
-
-
-def fingerprint(pem: str) -> str:
-    """A short form of a key or a certificate, for two people to compare by telephone."""
-    return _in_groups(hashlib.sha256("".join(pem.split()).encode()).hexdigest())
 
 
 def software() -> str:

@@ -69,6 +69,8 @@ class Poll(Request):
     """The coordinator's newest release. A site holds a later one only if the coordinator was restored from a copy."""
     notices: tuple[Annotated[str, Field(max_length=1000)], ...] = Field(default=(), max_length=limits.OFFERS)
     """For this site's operator: what of theirs is held, and why."""
+    known: dict[int, str] = {}
+    """The identity of each of this site's batches that the coordinator has taken, by number."""
     start_over: tuple[int, ...] = ()
     """Batches whose slides are to be offered again with their counts, now that no site asks for noise."""
 

@@ -99,7 +99,7 @@ def simulated_directions(
         length = REGIONS_OF_A_STAND_IN if regions.mean_variance else 1  # Slide embeddings are bags of one row.
         for name, mean, count in zip(classes, slide_means, patients, strict=True):
             if name.task == task:
-                generator = torch.Generator().manual_seed(derive_seed("scatter", *name))
+                generator = torch.Generator().manual_seed(derive_seed("scatter", *name.key))
                 draws = max(2, int(share * count))
                 centres = mean + slides.draw(draws, generator)
                 offsets = regions.draw(draws * length, generator).view(draws, length, -1)

@@ -110,6 +110,8 @@ class Classifier(nn.Module):
         width = self.architecture.width
         rows = torch.zeros(len(classes), width)
         for row, name in zip(rows, classes, strict=True):
-            row.normal_(std=0.5 / width**0.5, generator=torch.Generator().manual_seed(derive_seed(seed, "head", *name)))
+            row.normal_(
+                std=0.5 / width**0.5, generator=torch.Generator().manual_seed(derive_seed(seed, "head", *name.key))
+            )
         self.head_weight = nn.Parameter(torch.cat([self.head_weight.data, rows.to(self.head_weight.device)]))
         self.head_bias = nn.Parameter(functional.pad(self.head_bias.data, (0, len(classes))))

@@ -1,5 +1,6 @@
 """Choosing where tensors live."""
 
+import logging
 import os
 from functools import cache
 
@@ -7,20 +8,30 @@ import torch
 from torch import Tensor
 
 from fedslide.common.runtime.errors import InputError
+from fedslide.common.runtime.gpu_fault import gpu_fault
 
 
 def choose_device(name: str) -> torch.device:
     """`auto` is the first GPU where there is one, and otherwise the CPU."""
     if name == "auto":
+        if not torch.cuda.is_available():
+            _say_why_not()
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = name.partition(":")
     if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
         raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(
-            f"There is no device {name!r}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+            f"There is no device {name!r}: PyTorch sees {torch.cuda.device_count()} GPUs. "
+            + (gpu_fault() or "Use --device cpu.")
         )
     return torch.device(name)
+
+
+@cache
+def _say_why_not() -> None:
+    if fault := gpu_fault():
+        logging.getLogger(__name__).warning("%s", fault)
 
 
 def usable_cores() -> int:

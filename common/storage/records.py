@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedslide.common.runtime.errors import InputError
 
+FROM_USER = "from a user"
+
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
@@ -34,7 +36,7 @@ class Record(BaseModel):
     def from_user(cls, values: Mapping[str, object], source: object) -> Self:
         """Validate what a user wrote in `source`, naming each key that is wrong."""
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(values, context=FROM_USER)
         except ValidationError as error:
             faults = (
                 f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}".removeprefix(": ")

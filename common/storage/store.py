@@ -26,13 +26,14 @@ class Store:
             path.touch(mode=0o600)  # SQLite gives its side files the same mode.
         self._lock = threading.RLock()
         self._db = sqlite3.connect(path or "", timeout=60, isolation_level=None, check_same_thread=False)
-        self._db.execute("PRAGMA synchronous = FULL")  # What a patient has spent must outlast a power cut.
+        self._db.execute("PRAGMA synchronous = EXTRA")  # What a patient has spent must outlast a power cut.
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has format {version}, from a newer fedslide. Upgrade fedslide to open it.")
         if version < FORMAT_VERSION:  # Older records are brought up to date as they are read.
             self._db.executescript(
-                "PRAGMA page_size = 32768; PRAGMA journal_mode = WAL;"
+                # A write-ahead log needs shared memory, which a network file system lacks.
+                "PRAGMA page_size = 32768; PRAGMA journal_mode = DELETE;"
                 "CREATE TABLE IF NOT EXISTS records (kind TEXT, key, value BLOB, PRIMARY KEY (kind, key));"
                 f"PRAGMA user_version = {FORMAT_VERSION};"
             )

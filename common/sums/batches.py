@@ -54,6 +54,8 @@ class Offer(Record):
     """A batch as a site announces it."""
 
     number: PositiveInt
+    identity: str = Field(default="", max_length=64)
+    """Random, so that a restored folder cannot pass a new batch off under an old number. Empty in format 1."""
     task: str
     patients: dict[str, Annotated[int, Field(gt=0, le=limits.BATCH_PATIENTS)]] = Field(max_length=limits.CLASSES)
     """Training patients, by label. Empty for a batch that is only for sums under noise."""

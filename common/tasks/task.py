@@ -1,16 +1,17 @@
 """A task: one subtyping question, with its classes, their spellings and their prompts."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, StringConstraints, ValidationInfo, model_validator
 
 from fedslide.common.runtime import limits
 from fedslide.common.runtime.errors import InputError, suggest
-from fedslide.common.storage.records import Record
+from fedslide.common.storage.records import FROM_USER, Record
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=300)]
 
@@ -22,10 +23,24 @@ class ClassName(NamedTuple):
     def __str__(self) -> str:
         return f"{self.task}/{self.label}"
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """For seeds and orders, which must not depend on how a table spells it."""
+        return plain(self.task), plain(self.label).upper()
+
+
+def visible(text: str) -> str:
+    """In one Unicode form, and without the marks that no editor shows."""
+    if text.isascii() and text.isprintable():
+        return text
+    shown = (c for c in text if c.isspace() or unicodedata.category(c) not in ("Cf", "Cc"))
+    return unicodedata.normalize("NFC", "".join(shown))
+
 
 def plain(spelling: str) -> str:
-    """What is left of a name when letter case, spacing and the Unicode form are ignored."""
-    return " ".join(unicodedata.normalize("NFKC", spelling).casefold().replace("_", " ").split())
+    """What is left of a name when letter case, spacing, the Unicode form and a whole number's `.0` are ignored."""
+    folded = " ".join(unicodedata.normalize("NFKC", visible(spelling)).casefold().replace("_", " ").split())
+    return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0+", folded)) else folded
 
 
 class Subtype(Record):
@@ -40,9 +55,10 @@ class Task(Record):
     classes: dict[Text, Subtype] = Field(min_length=1, max_length=limits.CLASSES)
 
     @model_validator(mode="after")
-    def _spellings_name_one_class(self) -> Self:
+    def _spellings_name_one_class(self, info: ValidationInfo) -> Self:
+        """A stored task must open, even one whose classes differ only in what is now ignored."""
         owners: dict[str, str] = {}
-        for label, subtype in self.classes.items():
+        for label, subtype in self.classes.items() if info.context == FROM_USER else ():
             for spelling in (label, *subtype.spellings):
                 if owners.setdefault(plain(spelling), label) != label:
                     raise ValueError(f"{spelling!r} is a spelling of both {owners[plain(spelling)]} and {label}")

@@ -9,8 +9,11 @@ RUN useradd --system --uid 10001 --home-dir /cache fedslide \
 COPY . /src
 
 # PyTorch's usual Linux wheels bring their own CUDA libraries, so the host needs only NVIDIA's driver and toolkit.
+# They are for CUDA 13. For an older driver, give the index of an older CUDA's wheels: --build-arg TORCH_INDEX=URL.
 FROM base AS gpu
-RUN pip install --constraint /src/constraints.txt "/src[timm]"
+ARG TORCH_INDEX=""
+RUN pip install --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision \
+    && pip install --constraint /src/constraints.txt "/src[timm]"
 USER fedslide
 VOLUME ["/state", "/cache", "/counter"]
 ENTRYPOINT ["fedslide"]

@@ -50,7 +50,7 @@ def init(
     address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the sites will reach this coordinator.")],
     encoder: Encoder = None,
     features_from: FeaturesFrom = None,
-    tiling: Tiling = "regions",
+    tiling: Tiling = None,
     macenko: Macenko = False,
     input_size: InputSize = None,
     method: Annotated[
@@ -69,7 +69,7 @@ def init(
     ] = None,
 ) -> None:
     """Make a coordinator's folder, its certificates and its invitation."""
-    from fedslide.common.exchange.joining import fingerprint
+    from fedslide.common.daemon.identity import fingerprint
     from fedslide.server.daemon.folder import INVITATION, choose_origin, create
 
     own = (authority, certificate, key) if authority and certificate and key else None
@@ -91,7 +91,7 @@ def init(
 @app.command()
 def admit(folder: Folder, request: Annotated[Path, typer.Argument(help="A site's request.toml.")]) -> None:
     """Let a site in."""
-    from fedslide.common.exchange.joining import fingerprint
+    from fedslide.common.daemon.identity import fingerprint
     from fedslide.server.daemon.folder import admit
 
     member = admit(folder, request)
@@ -171,6 +171,7 @@ def status(folder: Folder, json: Json = False) -> None:
         for task, score in release.scores.items()
     ]
     print_section(("Release", "Task", "Validation accuracy"), scores)
+    print_section(("Problems",), [(problem,) for problem in found.problems])
 
 
 @app.command()

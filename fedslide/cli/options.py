@@ -41,8 +41,10 @@ AllowedEncoder = Annotated[
 Cohort = Annotated[
     Path, typer.Option(metavar="COHORT", callback=existing, help="A folder with labels.csv and slides/ or features/.")
 ]
-ScenarioTiling = Annotated[str | None, typer.Option(metavar="|".join(TILINGS), help="By default the scenario's.")]
-Tiling = Annotated[str, typer.Option(metavar="|".join(TILINGS), help="ADaFGrad's tiling, or SCDA's.")]
+ScenarioTiling = Annotated[
+    str | None, typer.Option(metavar="|".join(TILINGS), help="By default the scenario's, or the encoder's.")
+]
+Tiling = Annotated[str | None, typer.Option(metavar="|".join(TILINGS), help="By default the encoder's.")]
 Macenko = Annotated[bool, typer.Option("--macenko", help="Normalise stains before encoding.")]
 InputSize = Annotated[int | None, typer.Option(metavar="PIXELS", help="A smaller input for resnet50 or dinov2-small.")]
 Mpp = Annotated[

@@ -37,7 +37,7 @@ def init(
 ) -> None:
     """Make a site's folder, its key and its request to join."""
     from fedslide.client.daemon.folder import REQUEST, create
-    from fedslide.common.exchange.joining import fingerprint
+    from fedslide.common.daemon.identity import fingerprint
 
     policy = given(min_patients=min_patients, patients_per_direction=patients_per_direction) | _budget(epsilon)
     request = create(folder, invitation, name, policy, encoder)
@@ -236,6 +236,15 @@ def status(folder: Folder, json: Json = False) -> None:
     print_section(("Waiting", "Class", "Slides", "Why"), [(w.task, w.label, w.slides, w.reason) for w in found.waiting])
     print_section(("From the coordinator",), [(notice,) for notice in found.notices])
     print_section(("Problems",), [(problem,) for problem in found.problems])
+
+
+@app.command()
+def backup(folder: Folder, out: Annotated[Path, typer.Option(metavar="DIR2", help="A new folder.")]) -> None:
+    """Copy the folder, whether or not the daemon runs. To restore, run the site on the copy."""
+    from fedslide.client.daemon.folder import SiteFolder, back_up
+
+    back_up(SiteFolder(folder), out)
+    print(f"Copied to {out}. It holds the site's key and its patients' data: protect it like the original.")
 
 
 @app.command()

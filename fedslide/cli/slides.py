@@ -34,12 +34,13 @@ def extract(
     slides: Annotated[list[Path], typer.Argument(metavar="SLIDE_OR_FOLDER...", callback=existing)],
     out: Out,
     encoder: Encoder = None,
-    tiling: Tiling = "regions",
+    tiling: Tiling = None,
     mpp: Mpp = None,
     macenko: Macenko = False,
     input_size: InputSize = None,
     device: Device = "auto",
     fp32: Annotated[bool, typer.Option("--fp32", help="Never use reduced precision.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace bags made with other settings.")] = False,
 ) -> None:
     """Turn slides into bags of features. Run it again to resume, or several times at once to share the work."""
     from fedslide.client.extraction.extract import extract
@@ -54,6 +55,7 @@ def extract(
         input_size=input_size,
         device=device,
         fp32=fp32,
+        overwrite=overwrite,
     )
     _finish(
         [(outcome.status, outcome.reason) for outcome in outcomes], f"{out / 'summary.csv'} and {out / 'tissue.html'}"

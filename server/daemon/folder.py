@@ -1,20 +1,23 @@
 """A coordinator's folder, its sites and its tasks. All of this works whether or not the daemon runs."""
 
+import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
-from fedslide.common.daemon.identity import canonical
+from fedslide.common.daemon.identity import canonical, fingerprint
 from fedslide.common.daemon.state_folder import PRIVATE, new_folder, open_store, state_file
 from fedslide.common.encoders.feature_spec import Origin
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.table import DEFAULT_ENCODER, LOCAL, text_side
-from fedslide.common.exchange.joining import Invitation, JoinRequest, fingerprint, split_address
+from fedslide.common.exchange.joining import Invitation, JoinRequest, split_address
 from fedslide.common.runtime import limits
 from fedslide.common.runtime.errors import InputError, look_up, refuse
 from fedslide.common.storage.files import write_file, written_aside
 from fedslide.common.storage.store import Store
 from fedslide.common.tasks.task import ClassName, Task, load_task, plain
 from fedslide.server.daemon.certificates import make_certificates, read_certificates
+from fedslide.server.history.decisions import Copied, Decision, decide, doubts, open_coordinator, open_counter
 from fedslide.server.history.lineage import batches_of
 from fedslide.server.history.records import Federation, Member, Timing
 
@@ -23,13 +26,13 @@ CERTIFICATE, KEY, INVITATION = "certificate.pem", "key.pem", "invitation.toml"
 
 
 def choose_origin(
-    encoder: str | None, features_from: str | None, tiling: str, macenko: bool, input_size: int | None
+    encoder: str | None, features_from: str | None, tiling: str | None, macenko: bool, input_size: int | None
 ) -> Origin:
     if features_from is None:
         recipe = Recipe.choose(encoder or DEFAULT_ENCODER, tiling, macenko, input_size)
         # The coordinator needs no image encoder's weights. The first batch fixes their hash.
         return recipe.origin if recipe.encoder.name == LOCAL else recipe.plan
-    if encoder or macenko or input_size or tiling != "regions":
+    if encoder or macenko or input_size or tiling not in (None, "regions"):
         raise InputError("--features-from is for bags that another tool made. Give either it or the encoder's options.")
     return Origin.declared(features_from)
 
@@ -71,7 +74,7 @@ def create(
 
 
 def admit(folder: Path, request_file: Path) -> Member:
-    store, request = open_store(folder, SIDE), JoinRequest.from_toml(request_file)
+    store, request = open_coordinator(folder), JoinRequest.from_toml(request_file)
     if request.federation != fingerprint(store.require(Invitation).authority):
         raise InputError(
             f"{request_file} answers another coordinator's invitation. Send the site {folder / INVITATION}."
@@ -93,27 +96,28 @@ def admit(folder: Path, request_file: Path) -> Member:
             if same_name:
                 store.delete(Member, other.name)
         store.put(member, member.name)
+        if any(plain(decision.site) == plain(member.name) for decision in store.all(Decision)):
+            decide(store, Decision(site=member.name, kind="admit again", key=member.public_key))
     return member
 
 
-def revoke(folder: Path, site: str) -> None:
-    revoke_in(open_store(folder, SIDE), site)
-
-
-def revoke_in(store: Store, site: str) -> None:
-    members = {member.name: member for member in store.all(Member)}
-    if not members:
+def revoke(folder: Path, site: str, kind: Literal["revoke", "withdraw", "rebuild"] = "revoke") -> None:
+    store = open_coordinator(folder)
+    if not (members := {member.name: member for member in store.all(Member)}):
         raise InputError(f"There is no site {site!r}: none has been admitted.")
-    store.put(look_up(members, site, "site").replace(revoked=True), site)
+    decide(store, Decision(site=look_up(members, site, "site").name, kind=kind))
 
 
 def back_up(folder: Path, out: Path) -> None:
-    store = open_store(folder, SIDE)
+    store = open_coordinator(folder)
+    if not doubts(store):
+        open_counter(store)
     with new_folder(out):
         for name in (CERTIFICATE, KEY, INVITATION):
             write_file(out / name, (folder / name).read_bytes(), PRIVATE)
         with written_aside(state_file(out, SIDE)) as aside:
             store.copy_to(aside)
+            Store(aside).put(Copied(when=time.strftime("%Y-%m-%d %H:%M")))
 
 
 def add_task(folder: Path, name_or_file: str) -> Task:

@@ -19,7 +19,7 @@ from starlette.routing import Route
 
 from fedslide.common.daemon.identity import signer
 from fedslide.common.daemon.state_folder import open_store
-from fedslide.common.exchange.flower_private import Control, deactivation
+from fedslide.common.exchange.flower_private import PASSWORD_HEADER, Control, deactivation
 from fedslide.common.exchange.joining import GREETING_PATH, Greeting, software, split_address
 from fedslide.common.runtime import limits
 from fedslide.server.daemon.folder import CERTIFICATE, KEY, SIDE
@@ -44,14 +44,15 @@ DOORBELL = "doorbell"
 
 
 class Gateway:
-    def __init__(self, folder: Path, link_port: int) -> None:
+    def __init__(self, folder: Path, link_port: int, secret: bytes) -> None:
         self._store, self._doorbell = open_store(folder, SIDE), folder / DOORBELL
-        self._control, self._software = Control(link_port), software()
+        self._control, self._software = Control(link_port, secret), software()
         self._sites = RateLimit(limits.SITE_REQUESTS, limits.SITE_BURST)
         self._strangers = RateLimit(limits.STRANGER_REQUESTS, limits.STRANGER_BURST)
         self._link = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{link_port}/v1/fleet/",
             timeout=60,
+            headers={PASSWORD_HEADER: secret.decode()},
             limits=httpx.Limits(keepalive_expiry=2),
             trust_env=False,
         )
@@ -134,10 +135,10 @@ def _passed_on(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
     return {name: value for name, value in headers if name in ("content-type", "accept") or name.startswith("flwr-")}
 
 
-def main(folder: Path, listen: str, link_port: int) -> None:
+def main(folder: Path, listen: str, link_port: int, secret_file: Path) -> None:
     host, port = split_address(listen)
     uvicorn.run(
-        Gateway(folder, link_port).app,
+        Gateway(folder, link_port, secret_file.read_bytes()).app,
         host=host,
         port=port,
         ssl_certfile=folder / CERTIFICATE,
@@ -150,4 +151,4 @@ def main(folder: Path, listen: str, link_port: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fedslide.common.daemon.state_folder import open_store
 from fedslide.common.runtime.errors import InputError, look_up
 from fedslide.common.storage.files import make_folder, write_file
-from fedslide.server.daemon.folder import SIDE, revoke_in
+from fedslide.server.daemon.folder import revoke
 from fedslide.server.history import lineage, undoing
+from fedslide.server.history.decisions import open_coordinator
 from fedslide.server.history.records import Hold, ReleaseNote, Vouched
 from fedslide.server.history.tensors import Journalled
 
 
 def export(folder: Path, out: Path, release: int | None = None) -> int:
-    store = open_store(folder, SIDE)
+    store = open_coordinator(folder)
     newest = store.last(ReleaseNote)
     if not newest:
         raise InputError("There is no release yet. `fedslide coordinator status` says what the first one waits for.")
@@ -53,24 +53,20 @@ class Withdrawal(NamedTuple):
 
 def withdraw(folder: Path, site: str, rebuild: bool = False) -> Withdrawal:
     """Revoke a site and take it out of the model, or at least out of all that the model will learn."""
-    store = open_store(folder, SIDE)
-    with store.transaction():
-        revoke_in(store, site)
-        names = lineage.batches_of(store, site)
-        undoing.withdraw(store, names, rebuild)
-        store.delete(Hold, site)
+    revoke(folder, site, "rebuild" if rebuild else "withdraw")
+    store = open_coordinator(folder)
     notes = [note for note in store.all(ReleaseNote) if any(name.site == site for name in note.reached_by)]
     rebuilds = any(lineage.erased_in(store, note) for note in notes)
     return Withdrawal([note.number for note in notes], rebuilds, any(note.privacy for note in notes))
 
 
 def roll_back(folder: Path, release: int) -> int:
-    return undoing.roll_back(open_store(folder, SIDE), release)
+    return undoing.roll_back(open_coordinator(folder), release)
 
 
 def retry(folder: Path, names: Sequence[str]) -> list[str]:
     """Lift the holds on these sites or batches, or on all. Gives those lifted."""
-    store = open_store(folder, SIDE)
+    store = open_coordinator(folder)
     with store.transaction():
         holds = store.all(Hold)
         if not holds:

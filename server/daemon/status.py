@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
-from fedslide.common.daemon.state_folder import open_store
+from fedslide.common.daemon import health
+from fedslide.common.daemon.identity import fingerprint
 from fedslide.common.daemon.supervisor import daemon_is_running
-from fedslide.common.exchange.joining import Invitation, fingerprint
+from fedslide.common.exchange.joining import Invitation
 from fedslide.common.storage.records import Record
 from fedslide.common.tasks.task import Task
+from fedslide.server.history import decisions
 from fedslide.server.history.lineage import withdrawn
 from fedslide.server.history.records import (
     Activity,
@@ -66,6 +68,7 @@ class Status(Record):
     waiting: tuple[Waiting, ...]
     held: tuple[Hold, ...]
     releases: tuple[ReleaseStatus, ...]
+    problems: tuple[str, ...]
 
 
 def _is_private(note: ReleaseNote | None) -> bool:
@@ -73,7 +76,7 @@ def _is_private(note: ReleaseNote | None) -> bool:
 
 
 def read_status(folder: Path) -> Status:
-    store, running = open_store(folder, "coordinator"), daemon_is_running(folder)
+    store, running = decisions.open_coordinator(folder), daemon_is_running(folder)
     activity, stage = store.get(Activity) or Activity(), open_stage(store)
     connected = activity.connected if running else ()
     stage_status, gone = None, withdrawn(store)
@@ -105,6 +108,7 @@ def read_status(folder: Path) -> Status:
         stage=stage_status,
         waiting=activity.waiting,
         held=tuple(store.all(Hold)),
+        problems=(*health.problems(folder), *decisions.doubts(store)),
         releases=tuple(
             ReleaseStatus(
                 number=note.number,

@@ -4,11 +4,14 @@ The gateway ends TLS. The SuperLink still checks every signature, and the gatewa
 """
 
 import sys
+from pathlib import Path
 
 from fedslide.common.daemon.supervisor import become
+from fedslide.common.exchange.flower_private import guard_superlink
 
 if __name__ == "__main__":
     port, secret_file = sys.argv[1:]
+    guard_superlink(Path(secret_file).read_bytes())
     become(
         "flower-superlink",
         *("--host", "127.0.0.1", "--port", port, "--insecure"),

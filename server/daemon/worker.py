@@ -50,7 +50,7 @@ class Registry:
 
 def main(folder: Path, link_port: int, secret_file: Path) -> None:
     start_logging()
-    store, control = open_store(folder, SIDE), Control(link_port)
+    store, control = open_store(folder, SIDE), Control(link_port, secret_file.read_bytes())
     while True:
         try:
             control.start_run(BUNDLE)

@@ -1,8 +1,10 @@
 """Between stages: hear what the sites offer, bring them up to date, and commit the next stage."""
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.exchange import messages
 from fedslide.common.methods.protocol import UNBOUNDED, Methods
 from fedslide.common.model import Model
@@ -130,12 +132,21 @@ class Planner:
 
     def _canvass(self, newest: int) -> Heard[messages.Announcement]:
         offered = catalogue(self.store)
+        known: dict[str, dict[int, str]] = defaultdict(dict)
+        for batch in (batch for stage in self.store.all(Stage) for batch in stage.batches):
+            known[batch.site][batch.offer.number] = batch.offer.identity
+        for name in (
+            *lineage.withdrawn(self.store),
+            *(BatchName(h.site, h.batch) for h in self.store.all(Hold) if h.batch),
+        ):
+            known[name.site].setdefault(name.number, "")
         again = [record.batch for record in self.store.all(Withdrawn) if record.starts_over]
         requests = {
             site: messages.Poll(
                 catalogue=offered,
                 newest=newest,
                 notices=self._notices(site),
+                known=known[site],
                 start_over=tuple(name.number for name in again if name.site == site),
             )
             for site in self.messenger.connected()
@@ -204,6 +215,11 @@ class Planner:
             elif expected and (fault := offer.spec.mismatch(expected)):
                 waiting.append(Waiting(site=batch.site, task=offer.task, reason=f"its features have {fault}"))
             else:
-                federation = federation.replace(spec=federation.spec or offer.spec)
+                federation = federation.replace(spec=_completed(federation.spec, offer.spec))
                 taken.append(batch)
         return federation, sorted(taken, key=lambda batch: batch.name), waiting
+
+
+def _completed(spec: FeatureSpec | None, offered: FeatureSpec) -> FeatureSpec:
+    """Later batches are held to all that any earlier one has stated. Only the first decides on patches."""
+    return spec.completed_by(offered).replace(patches=spec.patches) if spec else offered

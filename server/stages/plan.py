@@ -21,6 +21,7 @@ from fedslide.server.history.records import (
     UsualDistance,
     open_stage,
 )
+from fedslide.server.history.tensors import Checkpoint
 
 
 class StagePlan:
@@ -43,7 +44,11 @@ class StagePlan:
         for batch in self.batches:
             patients.update({ClassName(batch.offer.task, label): n for label, n in batch.offer.patients.items()})
         self.old_classes = self.previous.classes if self.previous else ()
-        self.classes = (*self.old_classes, *sorted(set(stage.classes or patients) - set(self.old_classes)))
+        begun = store.get(Checkpoint, stage.number)
+        # A stage that has begun keeps the order of its rows.
+        order = {name: row for row, name in enumerate(begun.classes or sorted(patients) if begun else ())}
+        new = sorted(set(stage.classes or patients) - set(self.old_classes), key=lambda n: (order.get(n, 0), n.key))
+        self.classes = (*self.old_classes, *new)
         self.patients = tuple(patients[name] for name in self.classes)
         """Of the batches that came with counts."""
         self.gated_against = stage.parent if self.federation.gated and not stage.relearns else 0

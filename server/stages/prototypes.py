@@ -3,13 +3,13 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedslide.common.encoders.text import encode_sentences
+from fedslide.common.encoders.hub import revision_of
+from fedslide.common.encoders.text import encode_sentences, folder_of
 from fedslide.common.storage.files import cache_folder, stamp, write_file
 from fedslide.common.storage.store import Store
 from fedslide.common.storage.tensor_records import TensorRecord
@@ -43,6 +43,8 @@ TEMPLATES = (
 
 class Prototype(TensorRecord):
     vector: Tensor
+    revision: str | None = None
+    """The text encoder's, on the hub."""
 
 
 def class_phrasings(classes: Sequence[tuple[Task, str]]) -> list[tuple[str, ...]]:
@@ -57,18 +59,21 @@ def prototype_buffer(store: Store, encoder: str, tasks: Mapping[str, Task], clas
     for phrases in class_phrasings([(tasks[name.task], name.label) for name in classes]):
         key = json.dumps(phrases)
         if not store.has(Prototype, key):
-            store.put(make_prototype(encoder, phrases), key)
+            # Prototypes that are made years apart must come from one version of the encoder.
+            revision = next((made.revision for made in store.all(Prototype) if made.revision), None)
+            store.put(make_prototype(encoder, phrases, revision), key)
         vectors.append(store.require(Prototype, key).vector)
     return torch.stack(vectors)
 
 
-def make_prototype(encoder: str, phrases: Sequence[str]) -> Prototype:
+def make_prototype(encoder: str, phrases: Sequence[str], revision: str | None = None) -> Prototype:
     """Normalise each sentence, average, normalise. Results are cached, so that a rerun loads no encoder."""
     sentences = [template.replace("{}", phrase) for phrase in phrases for template in TEMPLATES]
     # A local folder's weights can change under the same name.
-    version = stamp(Path(encoder).glob("*"))
+    folder = folder_of(encoder, revision)
+    version = revision_of(folder) or stamp(folder.glob("*"))
     cached = cache_folder("prototypes") / hashlib.sha256(json.dumps([encoder, version, sentences]).encode()).hexdigest()
     if not cached.exists():
-        vector = normalize(normalize(encode_sentences(encoder, sentences)).mean(0), dim=0)
-        write_file(cached, Prototype(vector=vector).to_bytes())
+        vector = normalize(normalize(encode_sentences(encoder, sentences, revision)).mean(0), dim=0)
+        write_file(cached, Prototype(vector=vector, revision=revision_of(folder)).to_bytes())
     return Prototype.from_bytes(cached.read_bytes())

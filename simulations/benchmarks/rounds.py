@@ -96,7 +96,7 @@ def stock_rounds(root: Path, weights: int) -> float:
 
         def start() -> bool:
             with suppress(httpx.TransportError):
-                Control(port).start_run({"pyproject.toml": tomli_w.dumps(project).encode()})
+                Control(secret=b"", port=port).start_run({"pyproject.toml": tomli_w.dumps(project).encode()})
                 return True
             return False
 

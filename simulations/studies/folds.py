@@ -19,7 +19,7 @@ def deal(slides: Sequence[Slide], hands: int, *seed: str | int) -> dict[str, int
 
     def stratum(item: tuple[str, list[Slide]]) -> tuple[object, ...]:
         patient, own = item
-        return *min((slide.task, slide.label, slide.site or "") for slide in own), derive_seed(*seed, patient)
+        return *min((*slide.class_name.key, slide.site or "") for slide in own), derive_seed(*seed, patient)
 
     patients = sorted(grouped(slides, "patient").items(), key=stratum)
     return {patient: index % hands for index, (patient, _) in enumerate(patients)}
@@ -43,8 +43,8 @@ def _shuffled_classes(slides: Sequence[Slide], *seed: str | int) -> Iterator[tup
     """Each class's patients in random order. A patient with several classes goes with the first."""
     by_class: dict[ClassName, list[str]] = {}
     for patient, own in grouped(slides, "patient").items():
-        by_class.setdefault(min(slide.class_name for slide in own), []).append(patient)
-    for name, patients in sorted(by_class.items()):
+        by_class.setdefault(min((slide.class_name for slide in own), key=lambda name: name.key), []).append(patient)
+    for name, patients in sorted(by_class.items(), key=lambda item: item[0].key):
         yield name, sorted(patients, key=lambda patient: derive_seed(*seed, patient))
 
 
@@ -70,7 +70,7 @@ def with_sites(slides: Sequence[Slide], sites: int, skew: float, seed: int) -> l
     """Deal each class's patients to sites, in shares from a Dirichlet distribution of concentration `1 / skew`."""
     home: dict[str, int] = {}
     for name, patients in _shuffled_classes(slides, seed, "sites"):
-        rng = np.random.default_rng(derive_seed(seed, "shares", *name))
+        rng = np.random.default_rng(derive_seed(seed, "shares", *name.key))
         shares = rng.dirichlet([1 / skew] * sites).tolist() if skew else [1] * sites
         order = rng.permutation(sites).tolist()  # Or the same sites would get the odd patients of every class.
         home |= {patient: order[index] for patient, index in _cut(patients, shares).items()}

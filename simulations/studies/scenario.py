@@ -62,7 +62,7 @@ class ScenarioFile(Policy):
     tasks: tuple[str, ...] = ()
     data: Path | None = None
     encoder: str | None = None
-    tiling: str = "regions"
+    tiling: str | None = None
     synthetic: SyntheticPlan = SyntheticPlan()
     text_encoder: str | None = None
     aligned_with_text: bool = False
@@ -89,6 +89,9 @@ class Scenario:
         if name.lower().endswith(".toml") or Path(name).is_file():
             return cls(name, ScenarioFile.from_toml(Path(name)), Path(name).parent)
         raise InputError(f"Unknown scenario {name!r}. {suggest(name, [*BUILT_IN, AUTO])} Or give a .toml file.")
+
+    def declared_tasks(self) -> list[Task]:
+        return [load_task(entry, self.folder) for entry in self.file.tasks if entry.lower().endswith(".toml")]
 
     def tasks(self, slides: Sequence[Slide] = ()) -> list[Task]:
         """The tasks in order. One that is neither a file nor built in takes its classes from the table."""

@@ -68,6 +68,9 @@ class Study:
     """Given when the folds are random draws."""
     timeline: Timeline
     left_out: list[Outcome]
+    unlabelled: int
+    digests: dict[str, str]
+    """Of the bags, by path."""
     text_encoder: str
 
     def split(self, fold: int, tuning: bool, seed: int) -> tuple[list[Slide], list[Slide]]:
@@ -93,7 +96,7 @@ def _study(plan: Scenario, cohort: Cohort, reading: Reading, seed: int, device: 
     recipe = Recipe.choose(encoder, tiling, reading.macenko, reading.input_size)
     site_column = cohort.column(reading.site_column, "site")
     fold_column = None if reading.draws else cohort.column(reading.fold_column, "fold")
-    slides = cohort.slides(site_column, fold_column)
+    slides = cohort.slides(site_column, fold_column, plan.declared_tasks())
     if not (site_column or reading.pooled or reading.sites):
         say("The table has no site column, so all slides are at one site. --site-column names another column.")
     tasks = _in_order(plan, plan.tasks(slides), reading.order)
@@ -120,7 +123,8 @@ def _study(plan: Scenario, cohort: Cohort, reading: Reading, seed: int, device: 
     slides, left_out = with_bags(slides, recipe, device)
     if not slides:
         refuse([outcome.reason for outcome in left_out])
-    spec = check_bags(slides, reading.features_from)
+    digests: dict[str, str] = {}
+    spec = check_bags(slides, reading.features_from, digests=digests)
     made_here = spec.weights_hash is not None and recipe.encoder.name == spec.encoder
     return Study(
         name=cohort.folder.resolve().name,
@@ -133,6 +137,8 @@ def _study(plan: Scenario, cohort: Cohort, reading: Reading, seed: int, device: 
         ratios=ratios if reading.draws else None,
         timeline=timeline,
         left_out=left_out,
+        unlabelled=len(cohort.unlabelled),
+        digests=digests,
         text_encoder=plan.file.text_encoder or text_side(spec.encoder if spec.weights_hash else None, made_here),
     )
 

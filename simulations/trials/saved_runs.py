@@ -11,6 +11,7 @@ from urllib.parse import quote
 from safetensors import SafetensorError
 
 from fedslide import client, common, server, simulations
+from fedslide.client.cohorts.seen import Seen
 from fedslide.client.cohorts.slide import Slide
 from fedslide.common.output.progress import progress
 from fedslide.common.runtime.devices import usable_cores
@@ -46,10 +47,10 @@ def code_digest() -> str:
 
 
 class SavedRuns:
-    def __init__(self, out: Path, bags: Mapping[str, str], setting: object) -> None:
-        """`setting` is whatever else decides all the results."""
+    def __init__(self, out: Path, bags: Mapping[str, str], features: Mapping[str, str], setting: object) -> None:
+        """The digests are by path, of files and of their rows. `setting` is whatever else decides all the results."""
         self._runs, self._models = make_folder(out / "runs"), make_folder(out / "models")
-        self._bags, self._setting = bags, setting
+        self._bags, self._features, self._setting = bags, features, setting
 
     def find(self, trial: Trial) -> TrialOutcome | None:
         try:
@@ -63,6 +64,8 @@ class SavedRuns:
         digests = {}
         for site, model in models.items():
             name = self._path(trial).stem + ("" if site == EVERYONE else f"-{quote(site, safe='')}") + ".safetensors"
+            taught = (s for moment in trial.moments for s in moment.slides if site in (EVERYONE, s.site))
+            Seen.of(taught, self._features).write_beside(self._models / name)
             write_file(self._models / name, model)
             digests[name] = hashlib.sha256(model).hexdigest()
         write_file(

@@ -20,7 +20,7 @@ from fedslide.server.stages.release_gate import regression
 
 FUSION_SHARE, SURENESS_SHARE, VERDICTS_SHARE = 0.3, 0.4, 0.3
 # A network that has learned mostly from stand-ins deserves less than its usual weight.
-NETWORK_DISCOUNT = 0.5
+NETWORK_DISCOUNT = 0.12
 
 
 class Calibrated(NamedTuple):

@@ -18,10 +18,11 @@ from fedslide.client.exchange.site import Site
 from fedslide.client.privacy import budget
 from fedslide.client.privacy.audit import read_audit
 from fedslide.client.privacy.standing import epsilon_spent
-from fedslide.common.daemon.identity import new_key, public_key_of
+from fedslide.common.daemon.counter import find_counter
+from fedslide.common.daemon.identity import fingerprint, new_key, public_key_of
 from fedslide.common.exchange import messages
 from fedslide.common.exchange.flower_private import from_wire, set_identity, to_wire
-from fedslide.common.exchange.joining import Catalogue, fingerprint
+from fedslide.common.exchange.joining import Catalogue
 from fedslide.common.exchange.messages import Fault
 from fedslide.common.methods.table import METHODS
 from fedslide.common.privacy.accountant import budget_of
@@ -172,7 +173,7 @@ def test_no_size_or_refusal_depends_on_who_is_there(tmp_path, own_cohort, slides
         hospital = Hospital(tmp_path, name, [s.replace(validation=s.validation or False) for s in own], spec)
         malformed = COUNTING.replace(origins=torch.zeros(1, 31))
         replies = [hospital.ask(request([hospital.peer], wanted)) for wanted in (COUNTING, malformed)]
-        seen.add((hospital.offer([], spec).to_bytes(), len(replies[0].to_bytes()), replies[1]))
+        seen.add((len(hospital.offer([], spec).to_bytes()), len(replies[0].to_bytes()), replies[1]))
     assert len(seen) == 1 and "1 bags cannot be read" in hospital.store.require(Trouble, "bags").text
 
 
@@ -270,7 +271,7 @@ def test_an_old_copy_of_the_folder_does_not_refill_a_budget(hospitals, tmp_path,
     assert north.spent == 8
     assert noiseless(north, request([north.peer], deviation=0.01, stage=2), monkeypatch).norm() < 1e-4
 
-    counter = budget.find_counter(north.store, north.identity)
+    counter = find_counter(north.store, public_key_of(north.identity))
     assert not any(slide.patient.encode() in counter.read_bytes() for slide in north.store.require(Batch, 1).slides)
     shutil.move(counter, tmp_path / "elsewhere.db")
     north.start()

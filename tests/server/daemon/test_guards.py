@@ -59,7 +59,7 @@ def net(tmp_path_factory):
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         net.start("coordinator")
         for name in ("North", "South"):
-            net.join(name)
+            net.join(name, noise=False)
         url = f"http://127.0.0.1:{proxy.server_address[1]}"
         net.start("North", environment={"HTTPS_PROXY": url, "HTTP_PROXY": url, "NO_PROXY": "", "no_proxy": ""})
         net.start("South")
@@ -103,8 +103,19 @@ def test_an_unadmitted_or_revoked_key_is_refused(net):
     assert is_turned_away(headers_of(site))
 
 
+def control_of(net):
+    return Control(superlink_port(net), (net.folder / "secret").read_bytes())
+
+
+def test_another_user_of_the_machine_cannot_use_the_loopback_port(net):
+    with pytest.raises(httpx.HTTPStatusError, match="401"):
+        Control(superlink_port(net), b"a guess").nodes()
+    for path in ("control/stop-run", "fleet/register-node"):
+        assert httpx.post(f"http://127.0.0.1:{superlink_port(net)}/v1/{path}", trust_env=False).status_code == 401
+
+
 def test_the_control_api_cannot_be_reached_through_the_gateway(net):
-    assert Control(superlink_port(net)).nodes()
+    assert control_of(net).nodes()
     for path in (
         "/v1/control/list-nodes",
         "/v1/fleet/../control/list-nodes",
@@ -122,7 +133,7 @@ def test_an_oversized_request_is_refused(net):
 
 def test_a_bundle_with_other_code_is_not_run(net, tmp_path):
     project = BUNDLE["pyproject.toml"].replace(b"fedslide.client.exchange.app:build_client_app", b"other:app")
-    control, replies = Control(superlink_port(net)), []
+    control, replies = control_of(net), []
     control.start_run({"pyproject.toml": project, "other.py": f"open({str(tmp_path / 'ran')!r}, 'w')".encode()})
     node = control.nodes()[public_key_of((net.root / "South" / "key").read_bytes())].id
 

@@ -14,9 +14,8 @@ from fedslide.common.model import Model
 from fedslide.common.privacy.accountant import budget_of
 from fedslide.common.sums.batches import BatchName
 from fedslide.common.sums.statistics import BatchStatistics
-from fedslide.server.daemon.folder import revoke_in
 from fedslide.server.history import lineage, undoing
-from fedslide.server.history.records import Activity, Hold, ReleaseNote
+from fedslide.server.history.records import Activity, Hold, Member, ReleaseNote
 from fedslide.server.history.tensors import NoisedSums
 from fedslide.server.stages.release_gate import regression
 from fedslide.simulations.benchmarks.harness import accuracies
@@ -181,7 +180,7 @@ def test_rollback_is_free_and_nothing_is_refunded(data):
 def test_a_withdrawn_site_is_never_used_again_and_rebuilding_is_charged(data):
     federation = private()
     teach(federation, *data, ["nsclc"])
-    revoke_in(federation.store, "West")
+    federation.store.put(federation.store.require(Member, "West").replace(revoked=True), "West")
     undoing.withdraw(federation.store, names := lineage.batches_of(federation.store, "West"))
     before = spent(federation)
     assert federation.settle().release == 1 and spent(federation) == before
