@@ -19,7 +19,7 @@ services:
   coordinator:
     <<: *daemon
     command: [coordinator, run, /state/coordinator]
-    volumes: ["coordinator-state:/state", "coordinator-cache:/cache"]
+    volumes: ["coordinator-state:/state", "coordinator-cache:/cache", "coordinator-counter:/counter"]
     networks: [north, south]
     expose: ["8443"]
 
@@ -43,6 +43,7 @@ networks:
 volumes:
   coordinator-state:
   coordinator-cache:
+  coordinator-counter:
   north-state:
   north-cache:
   north-counter:
