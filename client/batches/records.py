@@ -17,6 +17,8 @@ class Profile(Policy):
     """Each patient's budget for life. With None, sums may leave without noise."""
     pinned: tuple[Fingerprint, ...] = ()
     """The fingerprints of the peers whose noise this site counts on. With none, it counts on all."""
+    revision: int = 0
+    """How often the operator has changed it."""
 
 
 class Pool(Record):
@@ -25,6 +27,17 @@ class Pool(Record):
     task: str
     spec: FeatureSpec
     slides: tuple[Slide, ...]
+    passed_over: frozenset[str] = frozenset()
+    """Under noise, the bags that a batch was formed without. They cause no offer, which would tell of their labels."""
+
+
+class LabelsRead(Record):
+    """A task's labels when its last batch was formed. Under noise any change brings another, even if empty."""
+
+    task: str
+    spec: FeatureSpec
+    labels: dict[str, str] | None
+    """None once a batch has been undone."""
 
 
 class Waiting(Record):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fedslide.client.batches.records import (
     Batch,
+    LabelsRead,
     Lost,
     Notices,
     Pool,
@@ -54,17 +55,26 @@ class BatchRegistry:
         if (left := tuple(pool for pool in pools if pool.slides)) != self.pools():
             self.store.put(Waiting(pools=left))
 
-    def add(self, task: str, slides: Sequence[Slide], spec: FeatureSpec) -> None:
+    def add(self, task: str, slides: Sequence[Slide], spec: FeatureSpec, is_news: bool = True) -> None:
         """Let slides wait for a batch. A waiting slide, known by its ids or by its bag, takes its new row."""
         names, paths = {(slide.slide_id, slide.patient) for slide in slides}, {slide.path for slide in slides}
         with self.store.transaction():
             others = [
                 pool.replace(
-                    slides=tuple(s for s in pool.slides if (s.slide_id, s.patient) not in names and s.path not in paths)
+                    slides=tuple(
+                        s for s in pool.slides if (s.slide_id, s.patient) not in names and s.path not in paths
+                    ),
+                    passed_over=pool.passed_over - paths,
                 )
                 for pool in self.pools()
             ]
-            self._keep_waiting([*others, Pool(task=task, spec=spec, slides=tuple(slides))])
+            pool = Pool(task=task, spec=spec, slides=tuple(slides), passed_over=frozenset(() if is_news else paths))
+            self._keep_waiting([*others, pool])
+
+    def _undo(self, batch: Batch) -> None:
+        """Its slides wait again. Whether another batch follows may not tell whether this one was empty."""
+        self.add(batch.task, batch.slides, batch.spec, is_news=False)
+        self.store.put(LabelsRead(task=batch.task, spec=batch.spec, labels=None), batch.task)
 
     def drop(self, task: str) -> int:
         """Forget a task's waiting slides, and count them."""
@@ -88,34 +98,51 @@ class BatchRegistry:
             for batch in self.open_batches():
                 if self._misfit(batch.spec):
                     self.store.delete(Batch, batch.number)
-                    self.add(batch.task, batch.slides, batch.spec)
-            self._keep_waiting([self._after_batching(pool) for pool in self._merged_pools()])
+                    self._undo(batch)
+            due = self._due()
+            names = {pool.task for pool in due}
+            self._keep_waiting([self._after_batching(pool, pool.task in names) for pool in self._merged_pools(due)])
 
-    def _merged_pools(self) -> list[Pool]:
+    def _due(self) -> list[Pool]:
+        """Under noise, an empty pool for each task that gets a batch whoever waits."""
+        due = []
+        for read in self.store.all(LabelsRead):
+            task = find_task(self.catalogue().tasks, read.task)
+            if task and task.labels_by_spelling() != read.labels and not self._misfit(read.spec):
+                self.store.delete(LabelsRead, read.task)
+                due.append(Pool(task=task.name, spec=read.spec, slides=()))
+        return due if self.profile.epsilon is not None else []
+
+    def _merged_pools(self, more: Iterable[Pool] = ()) -> list[Pool]:
         """One pool for each task, however it was spelled, and each kind of features."""
         tasks = self.catalogue().tasks
         merged: dict[tuple[str, FeatureSpec], Pool] = {}
-        for pool in self.pools():
+        for pool in (*self.pools(), *more):
             task = find_task(tasks, pool.task)
             key = task.name if task else plain(pool.task), pool.spec.replace(**dict.fromkeys(OPTIONAL))
             same = merged.get(key, pool.replace(slides=()))
             slides = sorted((*same.slides, *pool.slides), key=lambda slide: (slide.slide_id, slide.patient))
-            spec = same.spec.completed_by(pool.spec)
-            merged[key] = Pool(task=task.name if task else same.task, spec=spec, slides=tuple(slides))
+            merged[key] = Pool(
+                task=task.name if task else same.task,
+                spec=same.spec.completed_by(pool.spec),
+                slides=tuple(slides),
+                passed_over=same.passed_over | pool.passed_over,
+            )
         return list(merged.values())
 
     def _misfit(self, spec: FeatureSpec) -> str | None:
         expected = self.catalogue().spec
         return spec.mismatch(expected) if expected else None
 
-    def _after_batching(self, pool: Pool) -> Pool:
+    def _after_batching(self, pool: Pool, is_due: bool) -> Pool:
         task = find_task(self.catalogue().tasks, pool.task)
         if task is None or self._misfit(pool.spec):
             return pool
         held_back = {path for lost in self.store.all(Lost) for path in lost.held_back}
         known, private = _read(task, pool.slides), self.profile.epsilon is not None
         known = [slide for slide in known if slide.path not in held_back]
-        if not self._ready(known):
+        news = {slide.path for slide in pool.slides} - held_back - pool.passed_over
+        if not ((is_due or news) if private else self._ready(known)):
             return pool
         batched = self.batched()
         patients, paths = patients_of(batched), {slide.path for slide in batched}
@@ -124,7 +151,8 @@ class BatchRegistry:
         # Under noise later slides share their patient's budget, so only a bag that is in a batch already stays out.
         if repeated := tuple(s for s in known if (s.path in paths if private else s.patient in patients)):
             self.store.append(SetAside(slides=repeated))
-        if ready := self._ready(sorted(set(known) - set(repeated), key=lambda slide: (slide.slide_id, slide.patient))):
+        ready = self._ready(sorted(set(known) - set(repeated), key=lambda slide: (slide.slide_id, slide.patient)))
+        if (is_due or news - paths) if private else ready:
             batch = Batch(
                 number=max(self.store.last(Batch), self.store.last(TakenBack), self.store.last(Lost)) + 1,
                 identity=secrets.token_hex(8),
@@ -136,8 +164,10 @@ class BatchRegistry:
                 private=private,
             )
             self.store.put(self.filled(batch, ready), batch.number)
+            self.store.put(LabelsRead(task=task.name, spec=pool.spec, labels=task.labels_by_spelling()), task.name)
         gone = {(slide.slide_id, slide.patient) for slide in (*ready, *repeated)}
-        return pool.replace(slides=tuple(slide for slide in pool.slides if (slide.slide_id, slide.patient) not in gone))
+        left = tuple(slide for slide in pool.slides if (slide.slide_id, slide.patient) not in gone)
+        return pool.replace(slides=left, passed_over=frozenset({s.path for s in left} - held_back if private else ()))
 
     def _ready(self, slides: Sequence[Slide]) -> list[Slide]:
         """The slides of the classes that the policy lets go."""
@@ -205,7 +235,8 @@ class BatchRegistry:
 
     def unknown_tasks(self) -> tuple[str, ...]:
         tasks = self.catalogue().tasks
-        return tuple(dict.fromkeys(pool.task for pool in self._merged_pools() if not find_task(tasks, pool.task)))
+        pools = (pool for pool in self._merged_pools() if {slide.path for slide in pool.slides} - pool.passed_over)
+        return tuple(dict.fromkeys(pool.task for pool in pools if not find_task(tasks, pool.task)))
 
     def open_batches(self) -> list[Batch]:
         numbers = range(1, self.store.last(Batch) + 1)
@@ -244,8 +275,7 @@ class BatchRegistry:
         for number in numbers:
             with self.store.transaction():
                 if self.store.has(Batch, number) or self.store.has(Lost, number):
-                    batch = self.take_back(number)
-                    self.add(batch.task, batch.slides, batch.spec)
+                    self._undo(self.take_back(number))
 
     def uncovered_releases(self) -> tuple[int, ...]:
         held = self.store.keys("Model")  # By name, since the class would load PyTorch.

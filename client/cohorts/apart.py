@@ -1,6 +1,7 @@
 """Slides' values worked out one slide at a time, so that not even rounding carries one patient into another's."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -45,7 +46,8 @@ class Apart:
         new: dict[str, Tensor] = {}
 
         def one(slide: Slide) -> Tensor:
-            if stored := self._store.get(Descriptor, key := f"{name} {slide.path}"):
+            key = f"{name} {slide.path}"
+            if slide is not NOBODY and (stored := self._store.get(Descriptor, key)):
                 return stored.values
             values = describe(bag := self.bag(slide))
             new.update({} if bag is self._blank else {key: values})
@@ -63,7 +65,19 @@ class Apart:
 
     def descriptors(self, scorer: Scorer, head: int, slides: Sequence[Slide]) -> Tensor:
         key, describe = self._loader.describers(scorer)[head], scorer.heads[head].describe
-        return self._loader.each(key, slides, lambda slide: describe([self.bag(slide)])[0], self._is_whole)
+
+        @cache
+        def blank() -> Tensor:
+            return describe([self._blank])[0]
+
+        def one(slide: Slide) -> Tensor:
+            try:
+                return blank() if slide is NOBODY else describe([self.bag(slide)])[0]
+            except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+                self.unreadable[slide.path] = f"{slide.path} does not fit the model: {error!r}"
+                return blank()
+
+        return self._loader.each(key, slides, one, self._is_whole)
 
     def answers(self, scorer: Scorer, slides: Sequence[Slide]) -> SlideAnswers:
         return SlideAnswers(

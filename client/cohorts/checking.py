@@ -12,6 +12,8 @@ from fedslide.common.runtime.errors import InputError, refuse
 
 # So many bags of one row each are no small pieces of tissue.
 FEWEST_TO_TELL = 10
+# Where tiny pieces of tissue give bags of one row, others give two or three.
+SHORTEST_BESIDE_EMBEDDINGS = 6
 
 
 def check_bags(
@@ -21,7 +23,7 @@ def check_bags(
     digests: dict[str, str] | None = None,
 ) -> FeatureSpec:
     """Gives the feature spec that the bags share. `seen` is shown each in turn, and `digests` is filled by path."""
-    problems, digests, longest = [], {} if digests is None else digests, 0
+    problems, digests, lengths, bare = [], {} if digests is None else digests, set(), []
     by_spec: dict[FeatureSpec, list[Slide]] = defaultdict(list)
     for slide in tracked(slides, "Checking bags"):
         try:
@@ -31,7 +33,9 @@ def check_bags(
             continue
         seen(found)
         by_spec[found.spec].append(slide)
-        digests[slide.path], longest = found.digest, max(longest, len(found.bag))
+        digests[slide.path] = found.digest
+        lengths.add(len(found.bag))
+        bare += [slide] * (len(found.bag) == 1 and found.spec.rows is None and found.spec.encoder is None)
     if not by_spec:
         refuse(problems)
     # The odd ones out are the ones to name.
@@ -42,8 +46,13 @@ def check_bags(
             problems += [f"{slide.place}: {slide.path} has {fault}, {remedy}" for slide in by_spec[spec]]
         else:
             usual = usual.completed_by(spec)
+    if bare[1:] and min(lengths - {1}, default=0) >= SHORTEST_BESIDE_EMBEDDINGS:
+        remedy = (
+            "unlike the other bags, so it seems to be a whole slide's embedding. Extract all slides in the same way."
+        )
+        problems += [f"{slide.place}: {slide.path} has one row, {remedy}" for slide in bare]
     refuse(problems + copies(slides, digests))
-    is_embeddings = usual.rows is None and longest == 1 and len(slides) >= FEWEST_TO_TELL
+    is_embeddings = usual.rows is None and lengths == {1} and len(slides) >= FEWEST_TO_TELL
     return usual.replace(rows="for whole slides") if is_embeddings else usual
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from fedslide.client.cohorts.label_table import LabelTable, Row, column_name, find_table, read_label_table
 from fedslide.client.cohorts.labels import usual_spellings
 from fedslide.client.cohorts.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, files_by_id, id_of, not_read
-from fedslide.client.cohorts.missing import is_missing, missing_among
-from fedslide.client.cohorts.patient_ids import likely_patient_column, one_spelling_each
+from fedslide.client.cohorts.missing import is_missing, may_be_a_class, missing_among
+from fedslide.client.cohorts.patient_ids import likely_patient_column, one_spelling_each, wider_patient_column
 from fedslide.client.cohorts.slide import Slide, patient_key
 from fedslide.common.encoders.tilings import COARSEST_MPP, FINEST_MPP, is_plausible_mpp
 from fedslide.common.output.progress import say
@@ -58,6 +58,11 @@ class Cohort:
                     f"{self.table.path} has no patient_id column, and {column} looks like one. Rename it to patient_id "
                     "or, if every slide is of another patient, add a patient_id column with the slides' ids."
                 )
+        elif self.has("patient_id") and (column := wider_patient_column(rows, self.table.columns)):
+            raise InputError(
+                f"{self.table.path} has a column {column}, by which several of its patients or cases are one person. "
+                "Call the column that tells people apart patient_id, and remove the other."
+            )
         sites = usual_spellings(row.cells[site_column] for row in rows) if site_column else {}
         patients = one_spelling_each(row.cells["patient_id"] for row in rows) if self.has("patient_id") else {}
         slides, problems = [], []
@@ -100,8 +105,13 @@ class Cohort:
         return slides
 
     def _labelled(self, classes: Collection[str]) -> list[Row]:
-        marks = missing_among({row.cells["label"] for row in self.table.rows})
-        marks = {mark for mark in marks if plain(mark) not in classes}
+        labels = {row.cells["label"] for row in self.table.rows}
+        marks = {mark for mark in missing_among(labels) if plain(mark) not in classes}
+        if not classes and (unsure := [mark for mark in marks if may_be_a_class(mark, labels)]):
+            raise InputError(
+                f"{self.table.path} has the label {unsure[0]!r}, which may be a class or a missing label. Give the "
+                "class another name, or empty those cells."
+            )
         left_out = [row for row in self.table.rows if row.cells["label"] in marks]
         if len(left_out) == len(self.table.rows):
             raise InputError(f"{self.table.path} has no row with a label. Fill in the label column.")

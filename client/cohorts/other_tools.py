@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import h5py
 import numpy as np
 
-MICRONS_AT_1X = 10
+MICRONS_AT_1X, STAMP_TILE_SIZE = 10, 224
 
 
 def stated_in(file: h5py.File, features: h5py.Dataset, coords: h5py.Dataset | None) -> dict[str, object]:
@@ -17,10 +17,11 @@ def stated_in(file: h5py.File, features: h5py.Dataset, coords: h5py.Dataset | No
         # A slide encoder's file may name the extractor under it too. Some versions add a hash of STAMP's own code.
         name = re.sub(r"-[0-9a-f]{8}$", "", _text(root, "encoder") or _text(root, "extractor"))
         tool, size, microns = "STAMP", _number(root, "tile_size_px"), _number(root, "tile_size_um")
-        magnification = size and microns and MICRONS_AT_1X * size / microns
+        magnification = microns and MICRONS_AT_1X * (size or STAMP_TILE_SIZE) / microns
     else:
         tool, name, magnification = "TRIDENT", _text(features.attrs, "encoder"), _number(tiles, "target_magnification")
         size = magnification and _number(tiles, "patch_size")
+    name = name.rpartition("/")[2]
     found: dict[str, object] = {
         "maker": f"{tool} {name}" if re.fullmatch(r"[\w.+-]{1,64}", name) else None,
         "magnification": magnification and round(magnification, 2),

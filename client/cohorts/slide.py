@@ -40,7 +40,7 @@ class Slide(Record):
 
 def patient_key(written: str) -> str:
     """What two spellings of one patient share. Spreadsheets add `.0` to numbers, and drop their leading zeros."""
-    folded = re.sub("[\u2010-\u2015\u2212]", "-", plain(written))
+    folded = re.sub("[\u2010-\u2015\u2212]", "-", plain(written.lstrip("'")))
     return (folded.lstrip("0") or "0" if folded.isdecimal() else folded).upper()
 
 

@@ -1,5 +1,6 @@
 """A site's folder: making it, and finding things in it."""
 
+import os
 import shutil
 import ssl
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from fedslide.client.batches.records import Profile
 from fedslide.client.batches.registry import BatchRegistry
+from fedslide.common.daemon import counter
 from fedslide.common.daemon.identity import fingerprint, new_key, public_key_of
 from fedslide.common.daemon.state_folder import PRIVATE, new_folder, open_store, state_file
 from fedslide.common.encoders.feature_spec import Origin
@@ -31,6 +33,7 @@ class Consent(Record):
 class SiteFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.store = path.absolute(), open_store(path, SIDE)
+        self._take_up_newer_policy()
         self.registry = BatchRegistry(self.store)
         self.invitation = self.store.require(Invitation)
 
@@ -45,9 +48,19 @@ class SiteFolder:
     def change_policy(self, changes: Mapping[str, object]) -> Profile:
         """The budget and the pins hold from the next sum on, and the rest for the batches formed from now on."""
         with self.store.transaction():
-            profile = Profile.from_user({**dict(self.store.require(Profile)), **changes}, "The policy")
+            last = self.store.require(Profile)
+            profile = Profile.from_user({**dict(last), **changes, "revision": last.revision + 1}, "The policy")
+            if not counter.is_missing(self.store, owner := public_key_of(self.key)):
+                counter.open_counter(self.store, owner).put(profile)
             self.store.put(profile)
         return profile
+
+    def _take_up_newer_policy(self) -> None:
+        """An old copy of the folder must not bring a larger budget back."""
+        if os.access(path := counter.find_counter(self.store, public_key_of(self.key)), os.R_OK | os.W_OK):
+            newest = Store(path).get(Profile)
+            if newest and newest.revision > self.store.require(Profile).revision:
+                self.store.put(newest)
 
     @property
     def expected(self) -> Origin:

@@ -21,6 +21,7 @@ from fedslide.client.privacy.noising import Parts
 from fedslide.client.training.local import Trainer
 from fedslide.common.exchange.messages import Collect, UnusableError
 from fedslide.common.model import Model
+from fedslide.common.privacy.clipping import Factors
 from fedslide.common.release.scorer import Scorer
 from fedslide.common.storage.store import Store
 from fedslide.common.sums.protocol import AnySum, Over, Slides, Subtotal, Sum
@@ -49,27 +50,20 @@ class Summing:
         (wanted,), noise = request.sums, request.noise
         assert noise and isinstance(wanted, Sum)
         classes = {name: label for label, name in enumerate(noise.classes)}
-        # A blank slide goes first, so that a request which cannot be worked out fails even at a site with no one.
+        # Blank slides of every class, at two counts: what works on both works on any patients.
+        for extra in ([0], [0, 0]):
+            labels = [*classes.values(), *extra]
+            self._factors(wanted, apart, [NOBODY] * len(labels), labels)
         slides, labels, fractions = [NOBODY], [0], [0.0]
         for name, fraction in zip(request.batches, noise.fractions, strict=True):
-            if name.site == self._profile.name and (batch := self._store.get(Batch, name.number)):
+            batch = self._store.get(Batch, name.number) if name.site == self._profile.name else None
+            if batch and batch.spec.width == width:
                 for slide in batch.validation if wanted.over == Over.VALIDATION else batch.training:
                     if (label := classes.get(slide.class_name)) is not None:
                         slides.append(slide)
                         labels.append(label)
                         fractions.append(fraction)
-        candidate, release = (
-            apart.answers(each, slides) if each else None for each in (self._candidate, self._release)
-        )
-        given = Slides(apart.bags(slides), None, torch.tensor(labels), candidate, release, partial(apart.rows, slides))
-        try:
-            factors = wanted.factors(given)
-            if wanted.over == Over.CLASS:
-                factors = [(one_hot(given.labels, len(classes)), factors[0][1])]
-            if sum(left.shape[1] * right.shape[1] for left, right in factors) != math.prod(request.shape):
-                raise ValueError("its sum is not of the shape that it states")
-        except (AssertionError, IndexError, RuntimeError, ValueError) as error:
-            raise UnusableError(f"The coordinator's request is unusable: {error!r}.") from error
+        factors = self._factors(wanted, apart, slides, labels)
         self.unreadable = apart.unreadable
         rows = [row for row, slide in enumerate(slides) if row and slide.path not in apart.unreadable]
         kept = torch.tensor(rows, dtype=torch.long)
@@ -78,6 +72,24 @@ class Summing:
             [fractions[row] for row in rows],
             [(left[kept], right[kept]) for left, right in factors],
         )
+
+    def _factors(self, wanted: Sum, apart: Apart, slides: Sequence[Slide], labels: Sequence[int]) -> Factors:
+        assert self._request.noise
+        candidate, release = (
+            apart.answers(each, slides) if each else None for each in (self._candidate, self._release)
+        )
+        given = Slides(apart.bags(slides), None, torch.tensor(labels), candidate, release, partial(apart.rows, slides))
+        try:
+            factors = wanted.factors(given)
+            if wanted.over == Over.CLASS:
+                factors = [(one_hot(given.labels, len(self._request.noise.classes)), factors[0][1])]
+            if any(factor.shape[:-1] != (len(slides),) for pair in factors for factor in pair):
+                raise ValueError("its terms are not one to a slide")
+            if sum(left.shape[1] * right.shape[1] for left, right in factors) != math.prod(self._request.shape):
+                raise ValueError("its sum is not of the shape that it states")
+        except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+            raise UnusableError(f"The coordinator's request is unusable: {error!r}.") from error
+        return factors
 
     def subtotals(self, wanted: AnySum[Any]) -> Iterator[Summed]:
         if isinstance(wanted, WeightChange):

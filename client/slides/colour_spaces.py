@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 START, JFIF, ADOBE, SCAN = b"\xff\xd8", 0xE0, 0xEE, 0xDA
 FRAMES = (0xC0, 0xC1, 0xC2)
 ADOBE_SEGMENT = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
+YCBCR_AS_RGB = "its YCbCr colour space is labelled as if it were RGB, or had been converted"
 
 
 def as_tagged(tables: bytes, tile: bytes, is_rgb: bool) -> bytes:
@@ -33,8 +34,10 @@ def misread_colours(thumbnail: NDArray[np.uint8]) -> str | None:
     low, high = np.percentile(sample, [3, 97], axis=0)
     # Glass has a chroma of 128, and no stain takes it far from there.
     if high[0] > 200 and low[1:].min() > 85 and high[1] < 160 and high[2] < 195 and low[1] <= 131 >= low[2] - 15:
-        return "its YCbCr colour space is labelled as if it were RGB, or had been converted"
+        return YCBCR_AS_RGB
     red, green, blue = sample.T.astype(int)
+    if ((red > 200) & (np.abs(green - 128) < 4) & (np.abs(blue - 128) < 4)).mean() > 0.4:  # The glass, beside ink.
+        return YCBCR_AS_RGB
     if ((red > 250) & (blue > 250) & (np.abs(green - 125) < 25)).mean() > 0.2:
         return "its RGB colour space is labelled as if it were YCbCr"
     return None

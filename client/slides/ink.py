@@ -11,7 +11,8 @@ from fedslide.client.slides.masks import Mask, morph, roughness
 SPECK_MICRONS, MARGIN_MICRONS, FRINGE_MICRONS = 50, 40, 800
 # A shape's area over the square of its half width. A disc has 3, and a stroke three times as long as wide 12.
 STROKE_SHAPE = 12
-EVEN, NEARLY_EVEN = 8, 24
+FLAT, EVEN, NEARLY_EVEN = 3, 8, 24
+WIDEST_DOT_MICRONS = 1500
 
 
 def is_brown(channels: Sequence[NDArray[np.int16]]) -> Mask:
@@ -34,6 +35,8 @@ def find_ink(
     bluish = (blue > red + 40) & (red < green + 10)
     reddish = (red > green + 5) & (4 * np.abs(blue - green) < red - green)
     black = ((brightest < 45) | ((5 * colour < brightest) & (brightest < 110))) & not_brown
+    if (brownish := ~not_brown & (brightest < 60)).any():  # Some black pens are brownish, but flatter than any DAB.
+        black |= morph(brownish & (roughness(red.astype(np.uint8)) <= FLAT), cv2.MORPH_OPEN, 4 * SPECK_MICRONS / mpp)
     # Thin green or black ink over pink tissue comes out a muddy grey.
     muddy = (3 * colour < brightest) & (brightest < 150)
     dark = morph(greenish | black | (bluish & (2 * colour > brightest)), cv2.MORPH_OPEN, SPECK_MICRONS / mpp)
@@ -50,20 +53,21 @@ def _drawn(core: Mask, reddish: Mask, channels: Sequence[NDArray[np.int16]], mpp
     shapes = morph(reddish, cv2.MORPH_OPEN, SPECK_MICRONS / mpp) | core
     count, pieces, statistics, _ = cv2.connectedComponentsWithStats(shapes.view(np.uint8))
     depth = cv2.distanceTransform(np.pad(shapes, 1).view(np.uint8), cv2.DIST_L2, 3)[1:-1, 1:-1]
-    rough = np.maximum(roughness(red.astype(np.uint8)), roughness(green.astype(np.uint8)))
+    rough = [roughness(channel.astype(np.uint8)) for channel in (red, green)]
     glass, is_drawn, reach = (green > 215) & (blue > 215), np.zeros(count, bool), max(4, round(2 * SPECK_MICRONS / mpp))
     for piece in np.unique(pieces[core]).tolist():
         x, y, width, height, area = statistics[piece].tolist()
         window = np.s_[max(y - reach, 0) : y + height + reach, max(x - reach, 0) : x + width + reach]
         own = pieces[window] == piece
         around = morph(own, cv2.MORPH_DILATE, 2 * reach, cv2.MORPH_RECT) & ~own & ~reddish[window]
-        on_glass, texture = (
-            glass[window][around].sum() / max(around.sum(), 1),
-            np.median(rough[window][own & core[window]]),
-        )
-        is_stroke = area > STROKE_SHAPE * float(depth[window][own].max()) ** 2
-        signs = int(is_stroke) + int(on_glass > 0.15) + int(texture <= EVEN)
-        is_drawn[piece] = signs >= 2 or (on_glass > 0.85 and texture <= NEARLY_EVEN)
+        on_glass = glass[window][around].sum() / max(around.sum(), 1)
+        in_red, in_green = (np.median(channel[window][own & core[window]]) for channel in rough)
+        texture, half_width = max(in_red, in_green), float(depth[window][own].max())
+        is_stroke = area > STROKE_SHAPE * half_width**2
+        # Tissue shows through red ink in the red channel alone.
+        signs = int(is_stroke) + int(on_glass > 0.15) + int((in_green if is_stroke else texture) <= EVEN)
+        is_clot = not is_stroke and 2 * half_width * mpp > WIDEST_DOT_MICRONS and in_green > FLAT + 2
+        is_drawn[piece] = not is_clot and (signs >= 2 or (on_glass > 0.85 and texture <= NEARLY_EVEN))
     return np.asarray(core & is_drawn[np.asarray(pieces, np.int32)])
 
 

@@ -24,7 +24,8 @@ TILE_CACHE_BYTES = 48 << 20
 JPEG = 7
 JPEG_2000 = (33005, 34712)
 LOSSLESS = (1, 5, 8, 32946, 50000)
-# Aperio's YCbCr JPEG 2000 (33003) is in none of these, and is left to OpenSlide.
+# Aperio's 33003 is YCbCr, and is left to OpenSlide. Bio-Formats writes RGB under the same number.
+OME_JPEG_2000 = (33003, 33004)
 
 
 class UnreadableError(Exception):
@@ -115,7 +116,8 @@ class StoredTiles:
         is_ycbcr = page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
         if page.compression == JPEG and (is_plain or is_ycbcr):
             return [factor for factor in (1, 2, 4, 8) if page.tilewidth % factor == page.tilelength % factor == 0]
-        return [1] if page.compression in (*JPEG_2000, *LOSSLESS) and is_plain else []
+        codecs = (*JPEG_2000, *LOSSLESS, *(OME_JPEG_2000 if page.parent.is_ome else ()))
+        return [1] if page.compression in codecs and is_plain else []
 
     def read(self, x: int, y: int, width: int, height: int) -> Pixels:
         pixels = np.full((height, width, 3), WHITE, np.uint8)
@@ -145,7 +147,8 @@ class StoredTiles:
             tile = simplejpeg.decode_jpeg(
                 stream, "GRAY" if self._planes[1:] else "RGB", min_height=height, min_width=width
             )
-        elif self._page.compression in JPEG_2000:  # tifffile would believe a subsampling tag, which means nothing here.
+        elif self._page.compression in JPEG_2000 + OME_JPEG_2000:
+            # tifffile would believe a subsampling tag, which means nothing here.
             tile = imagecodecs.jpeg2k_decode(data)
         else:
             tile = self._decode(data, index, _fullsize=True)[0]

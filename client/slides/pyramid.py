@@ -1,6 +1,7 @@
 """Which of a TIFF's pages are levels of its slide, and which of those can be decoded without OpenSlide."""
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,12 @@ from fedslide.common.runtime.errors import InputError
 
 Size = tuple[int, int]
 MICRONS_IN = {"µm": 1, "μm": 1, "um": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "in": 25400, "Å": 1e-4}
-COLOURS = ("red", "green", "blue")
+# A channel's name, or its RGBA colour as a signed number.
+COLOURS = {
+    name: index
+    for index, names in enumerate([("red", "r", "-16776961"), ("green", "g", "16711935"), ("blue", "b", "65535")])
+    for name in names
+}
 LARGEST_PHOTOGRAPH = 4096
 # Of 255: how far two views of one place may differ.
 SAME_PLACE = 30
@@ -51,7 +57,8 @@ def read_ome(path: Path, tiff: tifffile.TiffFile) -> Ome:
     size, channels, samples = size_of(series.keyframe), sizes.get("C", 1), sizes.get("S", 1)
     described = ElementTree.fromstring(tiff.ome_metadata or "").iterfind(".//{*}Pixels")
     pixels = next((e for e in described if (e.get("SizeX"), e.get("SizeY")) == tuple(map(str, size))), None)
-    names = [each.get("Name", "").lower() for each in ([] if pixels is None else pixels.iterfind("{*}Channel"))]
+    stated_channels = [] if pixels is None else pixels.findall("{*}Channel")
+    names = [each.get("Name", "").lower() for each in stated_channels]
     if channels * samples not in (3, 4) or channels == 4 or series.dtype != np.uint8:
         raise InputError(
             f"{path} has {channels * samples} channels of {series.dtype}, not red, green and blue of "
@@ -59,7 +66,10 @@ def read_ome(path: Path, tiff: tifffile.TiffFile) -> Ome:
         )
     if channels == 3 and any("dapi" in name or "hoechst" in name for name in names):
         raise InputError(f"{path} has the fluorescence channels {', '.join(names)}. Give a brightfield slide.")
-    order = [names.index(colour) for colour in COLOURS] if sorted(names) == sorted(COLOURS) else range(channels)
+    colours = [
+        COLOURS.get(name, COLOURS.get(e.get("Color", ""), -1)) for name, e in zip(names, stated_channels, strict=True)
+    ]
+    order = [colours.index(colour) for colour in range(3)] if sorted(colours) == [0, 1, 2] else range(channels)
     # Of several focal planes or times, the first.
     step = math.prod(series.shape[series.axes.find("C") + 1 : series.axes.index("Y")]) if channels > 1 else 0
     levels = [[level.pages[step * channel].aspage() for channel in order[:channels]] for level in series.levels]  # type: ignore[union-attr]
@@ -75,6 +85,10 @@ def has_the_shape(size: Size, whole: Size) -> bool:
     """A level's sides are the slide's, divided and rounded."""
     downsample = max(whole) / max(size)
     return all(abs(side - full / downsample) <= 2 + 0.02 * side for side, full in zip(size, whole, strict=True))
+
+
+def is_photograph(page: tifffile.TiffPage) -> bool:
+    return bool(re.match(r"(?i)\s*(label|macro|overview)\b", page.keyframe.description))
 
 
 def shows_the_same(level: Level, size: Size, finer: Level) -> bool:

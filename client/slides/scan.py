@@ -19,6 +19,7 @@ from fedslide.client.slides.pyramid import (
     check_whole,
     has_the_shape,
     is_decodable,
+    is_photograph,
     read_ome,
     shows_the_same,
     size_of,
@@ -69,6 +70,8 @@ class Scan:
             ome = read_ome(self.path, tiff) if tiff.is_ome else None
         if tiff and ome and StoredTiles.reductions(ome.levels[0]):
             return self._open_ome(tiff, ome)
+        if tiff and ome and not ome.levels[0][0].keyframe.is_tiled:
+            raise InputError(f"{self.path} is an OME-TIFF without tiles. Export it again, as a tiled pyramid.")
         try:
             handle = OpenSlideHandle(self.path)
         except (openslide.OpenSlideError, OSError) as error:
@@ -81,6 +84,8 @@ class Scan:
         self.bounds = Box(
             *(float(slide.properties.get(f"openslide.bounds-{name}", whole[name])) for name in Box._fields)
         )
+        if tiff and vendor == "generic-tiff" and tiff.pages.first.photometric == tifffile.PHOTOMETRIC.MINISBLACK:
+            raise InputError(f"{self.path} has grey pages, in which no stain shows. Export it as an RGB image.")
         pages: dict[Size, tifffile.TiffPage] = {}
         if tiff and stored_tiles and vendor in ("aperio", "generic-tiff"):
             with suppress(tifffile.TiffFileError, ValueError):
@@ -100,6 +105,8 @@ class Scan:
             if not (found := found or ([fallback] if fallback else [])):
                 continue
             if finer and vendor in ("aperio", "generic-tiff") and not has_the_shape(size, slide.dimensions):
+                continue
+            if finer and page is not None and is_photograph(page):
                 continue
             if not (finer and is_generic) or shows_the_same(found[0], size, finer):
                 self.levels += found

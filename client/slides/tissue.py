@@ -64,5 +64,7 @@ def _fat(pixels: Pixels, explained: Mask, mpp: float) -> Mask:
     walls = np.subtract(green, red, out=np.zeros(red.shape, np.float32), where=counted, dtype=np.float32)
     cells = [max(1, round(side * mpp / FAT_CELL_MICRONS)) for side in explained.shape[::-1]]
     net = np.asarray(cv2.resize(walls, cells, interpolation=cv2.INTER_AREA) > FAINTEST_WALLS)
+    # A fat cell may be wider than a square, which then has no wall in it.
+    net = morph(net, cv2.MORPH_CLOSE, FEWEST_CELLS_ACROSS - 1, cv2.MORPH_RECT)
     net = morph(np.pad(net, 1), cv2.MORPH_OPEN, FEWEST_CELLS_ACROSS - 1, cv2.MORPH_RECT)[1:-1, 1:-1]
     return np.asarray(cv2.resize(net.astype(np.uint8), explained.shape[::-1], interpolation=cv2.INTER_NEAREST) > 0)

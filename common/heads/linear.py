@@ -26,7 +26,7 @@ PRIOR_IN_LOSS, PRIOR_AFTER = 0.1, 0.5
 
 
 class LinearHead(Head):
-    kind, usual_share, budget_share = "linear", 1.0, 0.51
+    kind, usual_share, budget_share = "linear", 1.0, 0.549
     weight: Tensor  # [classes, D]
     bias: Tensor
     priors: Tensor

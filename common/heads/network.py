@@ -22,7 +22,7 @@ LAST_LAYER = ("head_weight", "head_bias")
 
 
 class NetworkHead(Network, Head):
-    kind, usual_share, budget_share = "network", 0.2, 0.045
+    kind, usual_share, budget_share = "network", 0.2, 0.02
 
     @classmethod
     def fit(cls, stage: Fitting) -> Self:

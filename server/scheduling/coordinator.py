@@ -20,6 +20,8 @@ from fedslide.server.stages.publish import run_stage
 log = logging.getLogger(__name__)
 POLL_SECONDS = 2
 MOST_STRANDED_BYTES = 1 << 30
+# About half of a noised stage's. A batch whose site is lost before that has taught too little, and comes again.
+SUMS_TO_BE_LEARNED = 20
 
 
 class Coordinator:
@@ -72,7 +74,7 @@ class Coordinator:
     def _go_on_without(self, plan: StagePlan, losses: Mapping[str, Loss]) -> None:
         """From the last finished round. After a bad reply the stage starts over, since earlier ones may be bad too.
 
-        A stage under noise never starts over, which would be charged: batches that have reached a total stay in it.
+        A stage under noise never starts over, which would be charged.
         """
         stage, causes = plan.stage, {loss.cause for loss in losses.values()}
         is_paid_for = stage.epsilons is not None and self.store.has(Journalled, journal_key(plan, 0))
@@ -111,6 +113,11 @@ class Coordinator:
             undoing.cancel(self.store, stage)
             return
         reached = []
+        if is_paid_for and not stage.relearns and not self.store.has(Journalled, journal_key(plan, SUMS_TO_BE_LEARNED)):
+            reached = [batch.name for batch in kept if batch.site not in sites and batch.name not in stage.dropped]
+            if all(batch.site not in sites for batch in kept):  # Its totals are kept for when they are back.
+                undoing.cancel(self.store, stage)
+                return
         if checkpoint := self.store.get(Checkpoint, stage.number):
             self.store.put(checkpoint.replace(classes=checkpoint.classes or plan.classes), stage.number)
             reached = [batch.name for batch in plan.batches if batch.site in losses]

@@ -48,7 +48,10 @@ class Planner:
         newest = self.store.last(ReleaseNote)
         heard = self._poll(newest)
         if names := privacy.to_start_over(self.store, heard):
-            undoing.withdraw(self.store, names, rebuild=True, start_over=True)
+            gone = names & lineage.withdrawn(self.store)
+            with self.store.transaction():
+                undoing.withdraw(self.store, gone, rebuild=True)
+                undoing.withdraw(self.store, names - gone, rebuild=True, start_over=True)
             heard = self._poll(newest)
         awaited = self.availability.still_awaited(heard)
         with self.store.transaction():

@@ -31,8 +31,11 @@ def to_start_over(store: Store, heard: Mapping[str, Announcement]) -> set[BatchN
     newest = store.get(ReleaseNote, store.last(ReleaseNote))
     names = lineage.only_noised(store) & newest.reached_by if newest and newest.privacy else set()
     names |= {BatchName(site, o.number) for site, reply in heard.items() for o in reply.offers if not o.patients}
-    names -= lineage.withdrawn(store)
-    return names if all(name.site in heard for name in names) else set()
+    barred = names | lineage.erased(store)
+    base = next((n for n in lineage.ancestry(store, store.last(ReleaseNote)) if barred.isdisjoint(n.reached_by)), None)
+    # On a private base the next stage would have noise too, and so on for ever.
+    is_possible = not (base and base.privacy) and all(name.site in heard for name in names - lineage.withdrawn(store))
+    return names - lineage.erased(store) if is_possible else set()
 
 
 def advice(epsilons: Epsilons, federation: Federation) -> str:

@@ -40,6 +40,7 @@ class StagePlan:
         self.taught = tuple(batch for batch in stage.batches if batch.site in stage.sites)
         """After a withdrawal the batches of a site that is away stay, through their statistics alone."""
         self.batches = tuple(sorted((*self.earlier, *stage.batches), key=lambda batch: batch.name))
+        self._held = tuple(b for b in self.batches if stage.epsilons is None or b.name not in stage.dropped)
         patients: Counter[ClassName] = Counter()
         for batch in self.batches:
             patients.update({ClassName(batch.offer.task, label): n for label, n in batch.offer.patients.items()})
@@ -68,7 +69,7 @@ class StagePlan:
             tasks=tuple(self.tasks[name] for name in dict.fromkeys(name.task for name in self.classes)),
             classes=self.classes,
             patients=self.patients,
-            batches=tuple(batch.name for batch in self.batches),
+            batches=tuple(batch.name for batch in self._held),
             contributors=tuple(sorted(contributors)),
             heads=tuple(heads),
             fusion=Fusion.usual(heads),
@@ -79,7 +80,7 @@ class StagePlan:
         stage = self.stage
         note = ReleaseNote(
             number=stage.number,
-            batches=self.batches,
+            batches=self._held,
             scores=scores,
             base=stage.base,
             dropped=(*(self.notes[0].dropped if self.notes else ()), *stage.dropped),

@@ -36,7 +36,7 @@ from fedslide.server.stages.train import starting_learner
 H = TypeVar("H", bound=Head)
 log = logging.getLogger(__name__)
 
-REFERENCES_SHARE, DISTANCES_SHARE = 0.02, 0.01
+REFERENCES_SHARE, DISTANCES_SHARE = 0.01, 0.006
 
 
 class NoisedStageFitting(StageFitting):

@@ -66,6 +66,8 @@ UNLIKE = {
     "STAMP prism where STAMP titan": (stamp(encoder="titan"), stamp(encoder="prism")),
     "8.75x where 20x": (trident(), stamp(extractor="uni", tile_size_px=224, tile_size_um=256.0)),
     "for whole slides where for tiles": (trident(), lambda path, n: write_bag(path, rows_of(n)[0])),
+    "17.5x where 8.75x": (stamp(extractor="uni", tile_size_um=256.0), stamp(extractor="uni", tile_size_um=128.0)),
+    "STAMP UNI where STAMP phikon": (stamp(extractor="owkin/phikon"), stamp(extractor="MahmoodLab/UNI")),
     "rows for whole slides": (trident(), lambda path, n: write_bag(path, rows_of(n)[:1], coords={})),
 }
 
@@ -134,7 +136,7 @@ def test_rows_without_a_label_are_left_out_and_counted(tmp_path):
     assert (results["tasks"], results["slides"], results["unlabelled"]) == ({"task": ["A", "B"]}, 20, 10)
 
 
-@pytest.mark.parametrize("labels", [("+", "-"), ("None", "Focal"), ("NA", "B")])
+@pytest.mark.parametrize("labels", [("+", "-"), ("2+", "-"), ("None", "mild"), ("None", "Focal"), ("NA", "B")])
 def test_a_mark_can_be_a_class(tmp_path, labels):
     declared = [Task(name="t", classes={"NA": Subtype()})]
     assert len(Cohort(make(tmp_path, label=lambda n: labels[n % 2])).slides(tasks=declared)) == 30
@@ -175,7 +177,7 @@ def test_usual_names_of_the_patient_column(tmp_path, header):
     assert len(patients_of(Cohort(make(tmp_path, **{header: lambda n: f"p{n % 14}"})).slides())) == 14
 
 
-@pytest.mark.parametrize("header", ["Patienten-Nr", "kod"])
+@pytest.mark.parametrize("header", ["Patienten-Nr", "kod", "PatNr", "study_id"])
 def test_a_column_that_looks_like_patients_is_named(tmp_path, header):
     with pytest.raises(InputError, match="looks like one"):
         Cohort(make(tmp_path, **{header: lambda n: f"x{n % 14}"})).slides()
@@ -225,3 +227,18 @@ def test_geojson_is_placed_within_the_slides_bounds(tmp_path):
     fedslide.predict(tmp_path / "models" / "simpleshot-fold0.safetensors", data / "features" / "s0.h5", tmp_path)
     first = json.loads((tmp_path / "heatmaps" / "s0" / "regions.geojson").read_text())["features"][0]
     assert first["geometry"]["coordinates"][0][0] == [100, 50]
+
+
+def test_a_none_that_may_be_a_class_is_asked_about(tmp_path):
+    with pytest.raises(InputError, match="'None', which may be a class"):
+        Cohort(make(tmp_path, label=lambda n: ("Tumour", "Normal", "None")[n % 3])).slides()
+
+
+def test_cases_are_not_taken_for_patients_beside_a_column_that_joins_them(tmp_path):
+    with pytest.raises(InputError, match="one person"):
+        Cohort(make(tmp_path, case_id="c{}".format, Patient_MRN=lambda n: f"m{n % 14}")).slides()
+
+
+def test_bare_embeddings_among_patch_bags_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"s28\.h5 has one row"):
+        checked(make(tmp_path, lambda path, n: write_bag(path, rows_of(n)[: 6 if n < 28 else 1])))

@@ -30,6 +30,7 @@ from fedslide.common.privacy.clipping import clipped_total
 from fedslide.common.privacy.masks import GRID, MaskKey, Peer
 from fedslide.common.storage.store import Store
 from fedslide.common.sums.batches import BatchName
+from fedslide.common.sums.gradients import LinearGradient, Whitening
 from fedslide.common.sums.protocol import Over, Sum
 from fedslide.common.sums.references import Distances
 from fedslide.common.sums.residuals import Products, Residuals
@@ -278,3 +279,38 @@ def test_an_old_copy_of_the_folder_does_not_refill_a_budget(hospitals, tmp_path,
     assert north.ask(request([north.peer], stage=3)) == Fault.SITE
     with pytest.raises(InputError, match="--new-counter"):
         budget.open_counter(north.store, north.identity)
+
+
+def test_no_request_fails_only_where_a_class_or_a_number_of_patients_is(tmp_path, slides_and_spec):
+    slides, spec = slides_and_spec
+    first, second = ([s.replace(validation=False) for s in slides if s.class_name == name] for name in CLASSES[:2])
+    identity = Whitening(directions=torch.zeros(0, 32), gains=torch.zeros(0), rest=1)
+    gradient = LinearGradient(
+        weight=torch.zeros(len(CLASSES), 32), bias=torch.zeros(len(CLASSES)), centre=torch.zeros(32), whitening=identity
+    )
+    crafted = [COUNTING.replace(groups=(0,)), *(gradient.replace(centre=torch.zeros(n, 32)) for n in range(2, 9))]
+    seen = set()
+    for name, own in {"without": first[:3], "with": [*first[:3], second[0]]}.items():
+        hospital = Hospital(tmp_path, name, own, spec)
+        replies = [hospital.ask(request([hospital.peer], wanted)) for wanted in (gradient, *crafted)]
+        hospital.offer([], spec.replace(width=8))
+        narrow = Residuals(groups=(0,), origins=torch.zeros(1, 8))
+        replies.append(hospital.ask(request([hospital.peer], narrow, classes=CLASSES[1:2])))
+        seen.add(tuple(isinstance(reply, Fault) for reply in replies))
+    assert seen == {(False, *[True] * len(crafted), False)}
+
+
+def test_offers_do_not_tell_which_labels_a_site_has(tmp_path, slides_and_spec):
+    slides, spec = slides_and_spec
+    first, second = ([s for s in slides if s.class_name == name] for name in CLASSES[:2])
+    only_second = LUNG.replace(classes={CLASSES[1].label: LUNG.classes[CLASSES[1].label]})
+    seen = set()
+    for name, own in {"without": first[:3], "with": [*first[:3], second[0]]}.items():
+        hospital, told = Hospital(tmp_path, name, own, spec), []
+        for number, tasks in enumerate([(only_second,), (only_second,), (), (LUNG,), (LUNG,)], 1):
+            poll = messages.Poll(catalogue=Catalogue(tasks=tasks, spec=spec), start_over=(number,) * (number < 4))
+            reply = hospital.ask(poll, messages.Announcement)
+            told.append((tuple(offer.number for offer in reply.offers), reply.taken_back, reply.unknown_tasks))
+        assert len(hospital.site.registry.batched()) == len(own)
+        seen.add(tuple(told))
+    assert len(seen) == 1

@@ -96,7 +96,7 @@ def test_a_slide_that_is_too_coarse_is_not_enlarged(tmp_path):
     assert outcome.status == "failed" and "2 um/px" in outcome.reason and "1 um/px" in outcome.reason
 
 
-@pytest.mark.parametrize("compression", ["jpeg", "jpeg2000", "lzw"])
+@pytest.mark.parametrize("compression", ["jpeg", "jpeg2000", 33003, "lzw"])
 @pytest.mark.parametrize("layout", ["together", "a page each", "planes", "backwards"])
 def test_ome_tiff(tmp_path, compression, layout):
     metadata = {"PhysicalSizeX": 250, "PhysicalSizeXUnit": "nm", "PhysicalSizeY": 0.25}

@@ -78,3 +78,18 @@ def test_real_glass_is_not_taken_for_fat(real_data, name, mpp, counts, monkeypat
     found = regions()
     monkeypatch.setattr("fedslide.client.slides.tissue.FAINTEST_WALLS", np.inf)
     assert found == regions() and counts in (None, list(map(len, found)))
+
+
+@pytest.mark.parametrize("fill", [230, 30, 64])
+def test_a_grey_fill_is_neither_glass_nor_ink(tmp_path, fill):
+    pixels = cv2.multiply(slide(), (238 / 243, 226 / 243, 190 / 243, 0))
+    pixels[:, :1000] = fill
+    laid_out(tmp_path, pixels)
+
+
+@pytest.mark.parametrize(("pen", "top"), [((220, 35, 45), 350), ((45, 32, 22), 60)])
+def test_red_ink_on_tissue_and_brownish_black_on_glass_are_ink(pen, top):
+    pixels = cv2.resize(slide(), (1024, 768), interpolation=cv2.INTER_AREA)
+    stroke = np.s_[top : top + 70, 300:720]
+    pixels[stroke] = pixels[stroke] * np.divide(pen, 243)
+    assert find_tissue(pixels, 4).ink[stroke].mean() > 0.9

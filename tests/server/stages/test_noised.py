@@ -211,3 +211,36 @@ def test_a_batch_that_is_taken_back_in_mid_stage_does_not_call_the_stage_off(dat
 def test_the_gate_allows_for_noise():
     assert regression("nsclc", 14, 0, 60) and not regression("nsclc", 14, 0, 60, noise=3)
     assert regression("nsclc", 30, 0, 60, noise=3)
+
+
+@pytest.mark.parametrize("holders", [("West",), SITES])
+def test_a_batch_whose_site_is_lost_early_is_learned_when_it_is_back(data, holders):
+    federation, away = private(), set()
+    teach(federation, *data, ["nsclc"])
+    federation.add([slide for slide in data[0] if slide.task == "rcc" and slide.site in holders], data[1])
+    early = federation.settle(lambda _: away.add("West"), away)
+    assert BatchName("West", 2) not in early.batches and len(early.batches) == 2 + len(holders)
+    model = federation.settle()
+    assert BatchName("West", 2) in model.batches and not federation.registries["West"].open_batches()
+
+
+def test_choosing_no_noise_after_taking_a_batch_back_comes_to_an_end(data):
+    federation = private()
+    teach(federation, *data, ["nsclc"])
+    federation.registries["North"].take_back(1)
+    federation.settle()
+    for site in SITES:
+        choose(federation, site, None)
+    federation.add([slide for slide in data[0] if slide.task == "rcc"], data[1])
+    model = federation.settle(lambda _: federation.store.last(ReleaseNote) < 4 or pytest.fail("it does not end"))
+    assert model.privacy is None and len(model.batches) == 5
+
+
+def test_a_class_that_is_added_later_is_learned(data):
+    federation, (*early, late) = private(), KIDNEY.classes
+    federation.store.put(KIDNEY.replace(classes={label: KIDNEY.classes[label] for label in early}), "rcc")
+    federation.add([s for s in data[0] if s.task == "rcc" and (s.label != late or s.site != "West")], data[1])
+    assert len(federation.settle().classes) == len(early)
+    federation.store.put(KIDNEY, "rcc")
+    model = federation.settle()
+    assert len(model.batches) == 6 and model.patients[-1] > 10 and not federation.registries["West"].batch(2).slides
