@@ -12,7 +12,7 @@ demo: $(READY)
 	$(BIN)/fedslide demo
 
 test: $(READY)
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -9,6 +9,11 @@ from fedslide.simulations.synthetic.cohorts import Shape, generate_cohort
 from helpers import KIDNEY, LUNG, QUICK, load_cohort, new_federation, teach
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that both workers end together."""
+    items.sort(key=lambda item: not item.path.name.endswith(("_on_loopback.py", "test_docs.py")))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")

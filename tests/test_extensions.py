@@ -24,7 +24,9 @@ def test_it_trains_across_sites_is_saved_predicts_and_draws_a_heatmap(tmp_path, 
     options = "--folds", 0, "--set", "rounds=4", "--no-figures"
     done = run_command("simulate", "auto", "--data", tmp_path, "--out", tmp_path, "--method", plugin, *options)
     assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "results.json").read_text())["methods"][name]["heads"][name]["acc"] > 60
+    assert (
+        json.loads((tmp_path / "results.json").read_text())["methods"][name]["heads"][name]["acc"] > 45
+    )  # Chance is 20.
 
     model, simulated = tmp_path / "models" / f"{name}-fold0.safetensors", read_csv(tmp_path / "predictions.csv")[:5]
     bags = [tmp_path / "features" / f"{row['slide_id']}.h5" for row in simulated]

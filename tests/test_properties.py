@@ -17,6 +17,7 @@ from fedslide.client.cohorts.label_table import read_label_table
 from fedslide.client.privacy.gate import Gate, Outgoing
 from fedslide.client.privacy.groups import validation_groups
 from fedslide.common.bags import Bag
+from fedslide.common.daemon.identity import new_key
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.exchange.joining import Catalogue
 from fedslide.common.exchange.messages import Subtotals
@@ -62,7 +63,7 @@ additions = st.lists(
 @given(st.lists(additions | st.none(), min_size=2, max_size=7))
 def test_no_two_sums_differ_by_a_few_patients_whatever_the_operator_does(actions):
     store, sent = Store(), set()
-    store.put(Profile(name="North", min_patients=3))
+    store.put(Profile(name="North", min_patients=3, epsilon=None))
     registry = BatchRegistry(store)
     for rows in actions:
         if rows:
@@ -76,7 +77,7 @@ def test_no_two_sums_differ_by_a_few_patients_whatever_the_operator_does(actions
         registry.form_batches(Catalogue(tasks=(LUNG,)))
         cells = [cell for batch in store.all(Batch) for cell in batch.cells()]
         if cells := cells + [cell_of(group.slides) for group in validation_groups(store, store.keys(Batch))]:
-            Gate(store).let_out(Outgoing(Subtotals(of_sums=()), cells))
+            Gate(store, new_key()).let_out(Outgoing(Subtotals(of_sums=()), cells))
         sent |= {frozenset(patient for patient, _ in cell) for cell in cells}
     assert all(len(patients) >= 3 for patients in sent)
     assert all(len(one ^ other) >= 3 for one, other in combinations(sent, 2))

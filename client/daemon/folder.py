@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedslide.client.batches.records import Profile
 from fedslide.client.batches.registry import BatchRegistry
-from fedslide.common.daemon import counter
+from fedslide.common.daemon.counter import find_counter
 from fedslide.common.daemon.identity import fingerprint, new_key, public_key_of
 from fedslide.common.daemon.state_folder import PRIVATE, new_folder, open_store, state_file
 from fedslide.common.encoders.feature_spec import Origin
@@ -33,7 +33,7 @@ class Consent(Record):
 class SiteFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.store = path.absolute(), open_store(path, SIDE)
-        self._take_up_newer_policy()
+        self._share_policy()
         self.registry = BatchRegistry(self.store)
         self.invitation = self.store.require(Invitation)
 
@@ -50,17 +50,18 @@ class SiteFolder:
         with self.store.transaction():
             last = self.store.require(Profile)
             profile = Profile.from_user({**dict(last), **changes, "revision": last.revision + 1}, "The policy")
-            if not counter.is_missing(self.store, owner := public_key_of(self.key)):
-                counter.open_counter(self.store, owner).put(profile)
             self.store.put(profile)
+        self._share_policy()
         return profile
 
-    def _take_up_newer_policy(self) -> None:
-        """An old copy of the folder must not bring a larger budget back."""
-        if os.access(path := counter.find_counter(self.store, public_key_of(self.key)), os.R_OK | os.W_OK):
-            newest = Store(path).get(Profile)
-            if newest and newest.revision > self.store.require(Profile).revision:
-                self.store.put(newest)
+    def _share_policy(self) -> None:
+        """With the counter, once the daemon has made it. An old copy of the folder must bring no old budget back."""
+        if os.access(path := find_counter(self.store, public_key_of(self.key)), os.R_OK | os.W_OK):
+            ours, theirs = self.store.require(Profile), (counter := Store(path)).get(Profile)
+            if theirs and theirs.revision > ours.revision:
+                self.store.put(theirs)
+            elif theirs != ours:
+                counter.put(ours)
 
     @property
     def expected(self) -> Origin:

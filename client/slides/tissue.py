@@ -16,6 +16,7 @@ from fedslide.client.slides.masks import Mask, morph, without_small
 
 LEAST_COLOUR = 7
 """Of 255, between a pixel's strongest and weakest channel, once the glass is white."""
+LIGHT_GREY = 190
 GAP_MICRONS = 50
 SMALLEST_PIECE_MM2 = 0.01
 LARGEST_HOLE_MM2 = 0.03
@@ -36,7 +37,10 @@ def find_tissue(pixels: Pixels, mpp: float) -> Masks:
     if (unscanned := find_unscanned(pixels, mpp)).any():
         pixels = np.where(unscanned[..., None], np.uint8(WHITE), pixels)
     smooth = np.asarray(cv2.medianBlur(pixels, 3), np.uint8)
-    curves = np.minimum(np.arange(256)[:, None] * 255 / glass_colour(smooth), 255).round().astype(np.uint8)[None]
+    if np.ptp(glass := glass_colour(smooth)) > LEAST_COLOUR:  # Against tinted glass, a light grey fill has a colour.
+        red, green, blue = cv2.split(smooth)
+        smooth[(red == green) & (green == blue) & (red > LIGHT_GREY)] = WHITE
+    curves = np.minimum(np.arange(256)[:, None] * 255 / glass, 255).round().astype(np.uint8)[None]
     red, green, blue = cv2.split(cv2.LUT(smooth, curves))
     channels = [channel.astype(np.int16) for channel in (red, green, blue)]
     brightest = cv2.max(cv2.max(red, green), blue).astype(np.int16)

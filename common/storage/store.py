@@ -4,7 +4,7 @@ import hashlib
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,10 +30,13 @@ class Store:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has format {version}, from a newer fedslide. Upgrade fedslide to open it.")
+        if self._db.execute("PRAGMA journal_mode").fetchone() == ("wal",):
+            # Format 1's write-ahead log needs shared memory, which a network file system lacks.
+            with suppress(sqlite3.OperationalError):  # Another process has it open, so the next one will do this.
+                self._db.execute("PRAGMA journal_mode = DELETE")
         if version < FORMAT_VERSION:  # Older records are brought up to date as they are read.
             self._db.executescript(
-                # A write-ahead log needs shared memory, which a network file system lacks.
-                "PRAGMA page_size = 32768; PRAGMA journal_mode = DELETE;"
+                "PRAGMA page_size = 32768;"
                 "CREATE TABLE IF NOT EXISTS records (kind TEXT, key, value BLOB, PRIMARY KEY (kind, key));"
                 f"PRAGMA user_version = {FORMAT_VERSION};"
             )

@@ -41,7 +41,7 @@ def run(cohort, tmp_path_factory):
 
 def test_the_command_writes_its_files(run):
     out, printed, methods = run
-    assert {path.name for path in (out / "models").iterdir()} == {
+    assert {path.name for path in out.glob("models/*.safetensors")} == {
         f"{m}-fold{k}.safetensors" for m in METHODS for k in (0, 1)
     }
     assert all(
@@ -149,7 +149,8 @@ def test_mistaken_options_are_refused(cohort, tmp_path, options, complaint):
 def test_a_refusal_is_one_message_and_status_2(own_cohort, tmp_path):
     shutil.rmtree(own_cohort / "features")
     done = run_command("simulate", "auto", "--data", own_cohort, "--out", tmp_path / "out")
-    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    lines = [line for line in done.stderr.splitlines() if not line.endswith("...")]  # A slow start shows progress.
+    assert (done.returncode, len(lines)) == (2, 1)
 
 
 def test_made_folds_are_stratified_and_patient_disjoint():

@@ -51,7 +51,7 @@ def test_a_bad_bag_does_not_stop_the_rest(model_file, cohort, tmp_path):
     assert done.returncode == 1
     statuses = {row["slide_id"]: row["status"] for row in read_csv(tmp_path / "out" / "predictions.csv")}
     assert statuses.pop("007") in ("ok", "uncertain")
-    assert statuses == {"nan": "failed", "narrow": "failed", "blank": "empty", "single": "unfamiliar"}
+    assert statuses == {"nan": "failed", "narrow": "failed", "blank": "empty", "single": "failed"}
 
 
 def test_features_of_another_kind_are_refused(model_file, tmp_path):

@@ -142,6 +142,7 @@ supervise(Path(sys.argv[1]), [Child("worker", "timeit", [work])])
 
 def test_an_old_copy_does_not_bring_an_old_policy_back(tmp_path, cohort):
     world, pins = World(tmp_path, cohort, None), ("3f2a-91c0-77de-0b41-a6e2-5c18",)
+    world.add("North")
     engineer.back_up(world.site, tmp_path / "copy")
     world.site.change_policy({"epsilon": 4, "pinned": pins})
     restored = engineer.SiteFolder(tmp_path / "copy").registry.profile

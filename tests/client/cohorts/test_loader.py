@@ -46,7 +46,7 @@ def test_scores_are_computed_again_only_for_other_weights(slides_and_spec, model
 def test_a_trident_folder_with_a_spreadsheet_is_a_cohort_unless_it_mixes_encoders(tmp_path, model_file):
     def write(name, encoder):
         with h5py.File(tmp_path / "features_uni_v2" / f"{name}.h5", "w") as file:
-            file.create_dataset("features", data=np.ones((3, 32))).attrs["encoder"] = encoder
+            file.create_dataset("features", data=np.full((3, 32), float(ord(name)))).attrs["encoder"] = encoder
         with h5py.File(tmp_path / "patches" / f"{name}_patches.h5", "w") as file:
             file["coords"] = np.ones((3, 2))
 
@@ -64,7 +64,7 @@ def test_a_trident_folder_with_a_spreadsheet_is_a_cohort_unless_it_mixes_encoder
     model.replace(spec=load_cohort(tmp_path)[1]).save(tmp_path / "model")
     write("b", "hoptimus0")
     assert [answer.status == "failed" for answer in fedslide.predict(tmp_path / "model", tmp_path)] == [False, True]
-    assert "failed" not in {answer.status for answer in fedslide.predict(model_file, tmp_path)}
+    assert [answer.status == "failed" for answer in fedslide.predict(model_file, tmp_path)] == [False, True]
     with pytest.raises(InputError, match=r"row 3: .*b\.h5 has maker TRIDENT hoptimus0 where TRIDENT uni_v2"):
         load_cohort(tmp_path)
 

@@ -159,6 +159,7 @@ def test_the_flower_app_names_installed_code():
 
 
 def test_a_preview_shows_what_would_leave_and_stores_nothing(site, own_cohort):
+    site.change_policy({"epsilon": None})
     rows = [row for row in read_csv(own_cohort / "labels.csv") if row["task"] == "nsclc"]
     write_csv(own_cohort / "labels.csv", rows[:63])
     preview = add_cohort(site, "nsclc", own_cohort, "toy", preview=True).preview
@@ -183,14 +184,25 @@ def test_the_leads_ways_back(lead, slides_and_spec, tmp_path):
     with pytest.raises(InputError, match="Did you mean 'West/1'"):
         releases.retry(lead, ["West/2"])
     assert releases.retry(lead, ["West"]) == ["West/1"] and federation.settle().release == 4
-    assert releases.withdraw(lead, "West") == [2, 4]
+    assert releases.withdraw(lead, "West").releases == [2, 4]
     with pytest.raises(InputError, match="still holds West/1"):
         releases.export(lead, tmp_path / "model.safetensors")
     assert federation.settle().contributors == () and releases.export(lead, tmp_path / "model.safetensors") == 5
 
     coordinator.back_up(lead, tmp_path / "copy")
     status = read_status(tmp_path / "copy")
-    assert status == read_status(lead) and status.sites[0].revoked
+    assert status == read_status(lead) and status.sites[-1].revoked
     assert [release.withdrawn for release in status.releases] == [(), ("West/1",), (), ("West/1",), ()]
     printed = run_command("coordinator", "status", tmp_path / "copy").stdout
     assert "still holds the withdrawn West/1" in printed and "a rollback to release 1" in printed
+
+
+def test_a_site_is_private_until_its_operator_chooses_otherwise(site):
+    def after(*options):
+        done = run_command("site", "policy", site.path, *options)
+        profile = SiteFolder(site.path).registry.profile
+        return done.returncode, profile.epsilon, profile.pinned
+
+    pin = "3f2a-91c0-77de-0b41-a6e2-5c18"
+    assert after("--pin", pin) == (0, 8, (pin,)) == (0, *after("--epsilon", "0")[1:])
+    assert after("--epsilon", "none", "--unpin") == (0, None, ())

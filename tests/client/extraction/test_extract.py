@@ -143,11 +143,11 @@ def test_a_rerun_reuses_only_what_is_still_right(slides, tmp_path):
     assert run() == first
     blob_slide(slides / "b.svs", (1024, 2048))
     assert [old == new for old, new in zip(first, run(), strict=True)] == [True, False]
-    run(mpp=0.5)
+    run(mpp=0.5, overwrite=True)
     assert statuses(tmp_path)["a"] == ("ok", 1)
     with pytest.raises(InputError, match="never mixed"):
-        run(slides / "a.svs", tiling="overlap")
-    run(tiling="overlap")
+        run(slides / "a.svs", tiling="overlap", overwrite=True)
+    run(tiling="overlap", overwrite=True)
     assert [(spec.tiling, spec.patches) for spec in (read_bag(tmp_path / f"{name}.h5").spec for name in "ab")] == [
         ("overlap", 0)
     ] * 2

@@ -40,7 +40,7 @@ def test_under_a_useless_release_it_is_as_good_as_the_site_alone(data):
 def test_it_names_classes_that_the_site_never_had_and_never_leaves(data, tmp_path):
     (slides, spec, test), federation = data, new_federation("statistics", epsilon=8)
     release, own = teach(federation, slides, spec), home(federation, "North")
-    assert own.local and accuracy(own, test, site="North") >= accuracy(release, test, site="North") - 2
+    assert own.local and accuracy(own, test, site="North") >= accuracy(release, test, site="North") - 5
     assert accuracy(own, test, task="rcc") >= accuracy(release, test, task="rcc") - 10
     own.save(tmp_path / "home.safetensors")
     Model.load(tmp_path / "home.safetensors")

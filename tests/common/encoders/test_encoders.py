@@ -35,9 +35,9 @@ def test_dinov2_encoders_give_the_class_token(tmp_path, name, options):
 
 
 def test_plips_two_towers_share_a_space(tmp_path, monkeypatch):
-    vocabulary = {word: n for n, word in enumerate(["a</w>", "b</w>", "<|startoftext|>", "<|endoftext|>"])}
+    vocabulary = {word: n for n, word in enumerate(["a</w>", "b</w>", "<|startoftext|>", "<|endoftext|>", "l"])}
     tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[])
-    words = {**TINY, "vocab_size": 4, "bos_token_id": 2, "eos_token_id": 3}
+    words = {**TINY, "vocab_size": 5, "bos_token_id": 2, "eos_token_id": 3}
     model = transformers.CLIPModel(
         transformers.CLIPConfig(text_config=words, vision_config=TINY, projection_dim=8)
     ).eval()

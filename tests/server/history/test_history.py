@@ -13,7 +13,7 @@ from fedslide.common.sums.protocol import Subtotal
 from fedslide.common.sums.statistics import BatchStatistics
 from fedslide.common.sums.validation import Histograms
 from fedslide.server.history import lineage, undoing
-from fedslide.server.history.records import Hold, ReleaseNote
+from fedslide.server.history.records import Hold, Member, ReleaseNote
 from fedslide.server.history.tensors import References
 from fedslide.server.stages.release_gate import regressions
 from fedslide.simulations.synthetic.cohorts import Shape, generate_cohort
@@ -173,7 +173,9 @@ def test_a_restored_coordinator_catches_up_with_its_sites(slides_and_spec, model
         teach(federation, *slides_and_spec, [task])
     federation.store.copy_to(tmp_path / "copy.db")
     lost = teach(federation, *slides_and_spec, ["nsclc", "rcc"][len(copied_after) :])
-    federation.store = Store(tmp_path / "copy.db")
+    members, federation.store = federation.store.all(Member), Store(tmp_path / "copy.db")
+    for member in members:  # The lead admits again those who came after the copy.
+        federation.store.put(member, member.name)
     again = federation.settle()
     assert (again.batches, sorted(again.patients)) == (lost.batches, sorted(lost.patients))
     assert set(site_models(federation).values()) == {again.to_bytes()}

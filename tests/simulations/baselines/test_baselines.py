@@ -132,7 +132,7 @@ def test_ewcs_fisher_of_the_heads_bias_is_the_variance_of_the_answer():
 
 def test_fedprox_keeps_a_round_short(slides_and_spec, monkeypatch):
     lengths, train = [], local.train_round
-    monkeypatch.setattr("x_round", lambda *a: lengths.append(train(*a)) or lengths[-1])
+    monkeypatch.setattr(local, "train_round", lambda *a: lengths.append(train(*a)) or lengths[-1])
     for weight in (0, 100):
         federation = new_federation("fedprox", rounds=1, min_steps=60, learning_rate=1e-3, penalty_weight=weight)
         teach(federation, *slides_and_spec, ["nsclc"])
@@ -223,6 +223,6 @@ def test_the_example_of_adding_a_method(cohort, tmp_path):
     (tmp_path / "lwf.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     methods = [f"{tmp_path}/lwf.py", f"{tmp_path}/lwf.py+distillation_weight=0"]
     fedslide.simulate("auto", tmp_path, data=cohort, methods=methods, folds=[0], settings=QUICK, jobs=2, figures=False)
-    models = [Model.load(path) for path in (tmp_path / "models").iterdir()]
+    models = [Model.load(path) for path in tmp_path.glob("models/*.safetensors")]
     assert [model.method for model in models] == ["lwf", "lwf"]
     assert models[0].network.to_bytes() != models[1].network.to_bytes()

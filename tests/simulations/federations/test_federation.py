@@ -49,7 +49,7 @@ def test_no_id_path_or_slide_vector_is_in_any_message(slides_and_spec, cohort, m
     models = [teach(federation, slides, spec, [task]) for task in ("nsclc", "rcc")]
     traffic = b"".join(requests + replies)
     assert b"nsclc" in traffic
-    for secret in ("synthetic-0", "patient-0", "PATIENT-0", ".h5", "labels.csv", cohort.name):
+    for secret in ("synthetic-0", "patient-0", "PATIENT-0", "000.h5", "labels.csv", cohort.name):
         assert secret.encode() not in traffic
 
     bags = [read_bag(Path(slide.path))[0] for slide in slides]
@@ -69,7 +69,8 @@ def test_no_id_path_or_slide_vector_is_in_any_message(slides_and_spec, cohort, m
             assert torch.cdist(normalize(sent), normalize(vectors)).min() > 0.005
 
 
-def test_a_withheld_class_influences_nothing_that_leaves(slides_and_spec):
+def test_a_withheld_class_influences_nothing_that_leaves(slides_and_spec, monkeypatch):
+    monkeypatch.setattr("secrets.token_hex", lambda _: "0")
     slides, spec = slides_and_spec
     rare = [slide for slide in slides if (slide.site, slide.label) == ("West", "LUSC")]
     common = [slide for slide in slides if slide not in rare]

@@ -4,16 +4,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.common.model import Model
 from fedslide.server.daemon.status import read_status
 from fedslide.simulations.federations.loopback import Loopback, children_of, wait_for
-from fedslide.simulations.soak.faults import Fault
-from fedslide.simulations.soak.run import soak
 from fedslide.simulations.synthetic.slides import Look, Stain, draw_texture
-from helpers import KIDNEY, LUNG, read_csv, write_csv
+from helpers import read_csv, write_csv
 from slides import blob_slide
 
 LOOKS = {
@@ -117,17 +114,3 @@ def test_three_sites_and_two_tasks(tmp_path):
     ]
     for folder in (net.folder, tmp_path / "North", west):
         assert not [path for path in (folder, *folder.rglob("*")) if path.stat().st_mode & 0o077]
-
-
-@pytest.mark.parametrize("noise", [False, True])
-def test_a_short_soak_loses_nothing(tmp_path, noise):
-    faults = [
-        Fault("North", "supernode", 0),
-        Fault("South", "full disk", 3),
-        Fault("coordinator", "supervisor", 0),
-        Fault("link", "cut", 2),
-        Fault("South", "worker", 0),
-    ]
-    told = []
-    assert soak(tmp_path, ("North", "South"), (LUNG, KIDNEY), 4, faults, told.append, noise) == []
-    assert len(told) == len(faults)

@@ -38,7 +38,8 @@ def test_the_tables_follow_from_the_results(out):
     methods = json.loads((out / "results.json").read_text())["methods"]
     accuracy = {name: method["metrics"]["acc"] for name, method in methods.items()}
     scores = {row["Method"]: row for row in read_csv(out / "tables" / "table1-scores.csv")}
-    assert list(scores) == ["fedslide", "HIT head of fedslide", "closed-form head of fedslide", "finetune"]
+    parts = [f"{part} of fedslide" for part in ("HIT head", "closed-form head", "home models")]
+    assert list(scores) == ["fedslide", *parts, "finetune", "home models of finetune"]
     low, middle, high = (float(scores["finetune"][f"ACC less fedslide's{part}"]) for part in (", low", "", ", high"))
     assert low < middle == pytest.approx(accuracy["finetune"] - accuracy["fedslide"], abs=1e-3) and middle < high
     assert float(scores["finetune"]["ACC, SD"]) == pytest.approx(methods["finetune"]["spread"]["acc"], abs=1e-3)

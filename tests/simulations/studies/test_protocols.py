@@ -88,7 +88,8 @@ def test_a_site_drops_out(cohort, tmp_path, plan, batches, stages):
 def test_every_switch_changes_the_model(cohort, tmp_path):
     methods = ["ablations", "fedslide+pooled", "fedslide+small-buffer"]
     simulate(tmp_path, cohort, methods=methods, settings={**QUICK, "buffer_regions": 30})
-    assert len({path.read_bytes() for path in (tmp_path / "models").iterdir()}) == len(SWITCHES) + 1
+    models = {path.read_bytes() for path in tmp_path.glob("models/*.safetensors")}
+    assert len(models) == len(SWITCHES.keys() - {"private", "open"}) + 1
     assert Model.load(tmp_path / "models" / "fedslide+no-hit-fold0.safetensors").network is None
     (head,) = Model.load(tmp_path / "models" / "fedslide+no-closed-form-fold0.safetensors").heads
     assert head.kind == "network"
