@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
 
 from fedslide.client.batches.records import (
     Batch,
@@ -20,7 +19,6 @@ from fedslide.client.batches.records import (
     Waiting,
 )
 from fedslide.client.batches.resending import Resending
-from fedslide.client.cohorts.labels import usual_spellings
 from fedslide.client.cohorts.slide import Slide, grouped, patients_of
 from fedslide.common.encoders.feature_spec import OPTIONAL, FeatureSpec
 from fedslide.common.exchange.joining import Catalogue
@@ -28,13 +26,6 @@ from fedslide.common.questions.table import SUBTYPE
 from fedslide.common.runtime.errors import InputError
 from fedslide.common.storage.store import Store
 from fedslide.common.tasks.task import Task, find_task, plain
-
-
-class Withheld(NamedTuple):
-    task: str
-    label: str
-    slides: int
-    reason: str
 
 
 def _read(task: Task, slides: Iterable[Slide]) -> list[Slide]:
@@ -96,24 +87,24 @@ class BatchRegistry:
             self.profile = self.store.require(Profile)  # The operator may have changed the policy.
             # Another site may have fixed the feature spec first. No stage has then seen this one's batches.
             for batch in self.open_batches():
-                if self._misfit(batch.spec):
+                if self.misfit(batch.spec):
                     self.store.delete(Batch, batch.number)
                     self._undo(batch)
             due = self._due()
             names = {pool.task for pool in due}
-            self._keep_waiting([self._after_batching(pool, pool.task in names) for pool in self._merged_pools(due)])
+            self._keep_waiting([self._after_batching(pool, pool.task in names) for pool in self.merged_pools(due)])
 
     def _due(self) -> list[Pool]:
         """Under noise, an empty pool for each task that gets a batch whoever waits."""
         due = []
         for read in self.store.all(LabelsRead):
             task = find_task(self.catalogue().tasks, read.task)
-            if task and task.labels_by_spelling() != read.labels and not self._misfit(read.spec):
+            if task and task.labels_by_spelling() != read.labels and not self.misfit(read.spec):
                 self.store.delete(LabelsRead, read.task)
                 due.append(Pool(task=task.name, spec=read.spec, slides=()))
         return due if self.profile.epsilon is not None else []
 
-    def _merged_pools(self, more: Iterable[Pool] = ()) -> list[Pool]:
+    def merged_pools(self, more: Iterable[Pool] = ()) -> list[Pool]:
         """One pool for each task, however it was spelled, and each kind of features."""
         tasks = self.catalogue().tasks
         merged: dict[tuple[str, FeatureSpec], Pool] = {}
@@ -130,19 +121,19 @@ class BatchRegistry:
             )
         return list(merged.values())
 
-    def _misfit(self, spec: FeatureSpec) -> str | None:
+    def misfit(self, spec: FeatureSpec) -> str | None:
         expected = self.catalogue().spec
         return spec.mismatch(expected) if expected else None
 
     def _after_batching(self, pool: Pool, is_due: bool) -> Pool:
         task = find_task(self.catalogue().tasks, pool.task)
-        if task is None or self._misfit(pool.spec):
+        if task is None or self.misfit(pool.spec):
             return pool
         held_back = {path for lost in self.store.all(Lost) for path in lost.held_back}
         known, private = _read(task, pool.slides), self.profile.epsilon is not None
         known = [slide for slide in known if slide.path not in held_back]
         news = {slide.path for slide in pool.slides} - held_back - pool.passed_over
-        if not ((is_due or news) if private else self._ready(known)):
+        if not ((is_due or news) if private else self.ready(known)):
             return pool
         batched = self.batched()
         patients, paths = patients_of(batched), {slide.path for slide in batched}
@@ -151,7 +142,7 @@ class BatchRegistry:
         # Under noise later slides share their patient's budget, so only a bag that is in a batch already stays out.
         if repeated := tuple(s for s in known if (s.path in paths if private else s.patient in patients)):
             self.store.append(SetAside(slides=repeated))
-        ready = self._ready(sorted(set(known) - set(repeated), key=lambda slide: (slide.slide_id, slide.patient)))
+        ready = self.ready(sorted(set(known) - set(repeated), key=lambda slide: (slide.slide_id, slide.patient)))
         if (is_due or news - paths) if private else ready:
             batch = Batch(
                 number=max(self.store.last(Batch), self.store.last(TakenBack), self.store.last(Lost)) + 1,
@@ -169,7 +160,7 @@ class BatchRegistry:
         left = tuple(slide for slide in pool.slides if (slide.slide_id, slide.patient) not in gone)
         return pool.replace(slides=left, passed_over=frozenset({s.path for s in left} - held_back if private else ()))
 
-    def _ready(self, slides: Sequence[Slide]) -> list[Slide]:
+    def ready(self, slides: Sequence[Slide]) -> list[Slide]:
         """The slides of the classes that the policy lets go."""
         if self.profile.epsilon is not None:
             return list(slides)
@@ -177,12 +168,12 @@ class BatchRegistry:
         enough = {
             label: own
             for label in classes
-            if len(own := self._training_patients(classes[label])) >= self.profile.min_patients
+            if len(own := self.training_patients(classes[label])) >= self.profile.min_patients
         }
         too_close = Resending(self.store, self.profile.min_patients).must_wait(enough)
         return [slide for label in enough if label not in too_close for slide in classes[label]]
 
-    def _training_patients(self, slides: Sequence[Slide]) -> set[str]:
+    def training_patients(self, slides: Sequence[Slide]) -> set[str]:
         return patients_of(slide for slide in slides if not slide.is_validation(self.profile.seed))
 
     def catalogue(self) -> Catalogue:
@@ -203,8 +194,8 @@ class BatchRegistry:
         tasks = self.catalogue().tasks
         return [
             slide
-            for pool in self._merged_pools()
-            if (task := find_task(tasks, pool.task)) and not self._misfit(pool.spec)
+            for pool in self.merged_pools()
+            if (task := find_task(tasks, pool.task)) and not self.misfit(pool.spec)
             for slide in _read(task, pool.slides)
         ]
 
@@ -235,7 +226,7 @@ class BatchRegistry:
 
     def unknown_tasks(self) -> tuple[str, ...]:
         tasks = self.catalogue().tasks
-        pools = (pool for pool in self._merged_pools() if {slide.path for slide in pool.slides} - pool.passed_over)
+        pools = (pool for pool in self.merged_pools() if {slide.path for slide in pool.slides} - pool.passed_over)
         return tuple(dict.fromkeys(pool.task for pool in pools if not find_task(tasks, pool.task)))
 
     def open_batches(self) -> list[Batch]:
@@ -289,42 +280,3 @@ class BatchRegistry:
     def hear_notices(self, texts: tuple[str, ...]) -> None:
         if (self.store.get(Notices) or Notices()).texts != texts:
             self.store.put(Notices(texts=texts))
-
-    def withheld(self) -> list[Withheld]:
-        """What is in no batch, and why. This is for the site's own operator."""
-        found = []
-        for pool in self._merged_pools():
-            task = find_task(self.catalogue().tasks, pool.task)
-            labels = task.labels_by_spelling() if task else usual_spellings(slide.label for slide in pool.slides)
-            named = [slide.replace(label=labels.get(plain(slide.label), slide.label)) for slide in pool.slides]
-            ready = {slide.label for slide in self._ready(named)}
-            for label, slides in grouped(named, "label").items():
-                found.append(
-                    Withheld(
-                        pool.task, label, len(slides), self._why_waiting(pool, task, label, slides, label in ready)
-                    )
-                )
-        for task_name, of_task in grouped(self.set_aside(), "task").items():
-            for label, slides in grouped(of_task, "label").items():
-                found.append(
-                    Withheld(task_name, label, len(slides), "they serve at home only: their patients are in a batch")
-                )
-        return found
-
-    def _why_waiting(self, pool: Pool, task: Task | None, label: str, slides: Sequence[Slide], ready: bool) -> str:
-        if not ready and (patients := len(self._training_patients(slides))) < self.profile.min_patients:
-            return f"{patients} training patients, and {self.profile.min_patients} are needed"
-        if not ready:
-            return f"they differ from what was taken back by fewer than {self.profile.min_patients} patients"
-        for lost in self.store.all(Lost):
-            if not lost.held_back.isdisjoint(slide.path for slide in slides):
-                return f"they were in batch {lost.batch.number}, and wait for the rest of it, under the same labels"
-        if not self.store.has(Catalogue):
-            return "the coordinator has not been heard from yet"
-        if task is None:
-            return "the coordinator has not added this task"
-        if label not in task.classes:
-            return "the coordinator's task has no such class"
-        if fault := self._misfit(pool.spec):
-            return f"the features have {fault}"
-        return "ready for the coordinator's next call"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fedslide.client.batches.records import Batch
-from fedslide.client.batches.registry import Withheld
+from fedslide.client.batches.withheld import Withheld, withheld
 from fedslide.client.cohorts.slide import Slide, patients_of
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.common.encoders.feature_spec import FeatureSpec
@@ -47,7 +47,7 @@ def preview_of(site: SiteFolder, task: str, slides: Sequence[Slide], spec: Featu
                 _noised_lines(batch, profile.epsilon) if profile.epsilon else _lines(batch, profile.policy, width)
             )
         ]
-        return Preview(sent, registry.withheld())
+        return Preview(sent, withheld(registry))
 
 
 def _noised_lines(batch: Batch, epsilon: float) -> Iterator[Sending]:

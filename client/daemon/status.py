@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 from fedslide.client.batches.records import Batch, Lost, Notices, Progress, Seal, TakenBack, Trouble
+from fedslide.client.batches.withheld import withheld
 from fedslide.client.daemon.extractor import EXTRACTING, Intake
 from fedslide.client.daemon.folder import SiteFolder
 from fedslide.client.home.basis import HomeSummary, is_stale
@@ -60,7 +61,7 @@ def read_status(site: SiteFolder) -> Status:
     store, running = site.store, daemon_is_running(site.path)
     progress = site.registry.progress()
     in_stage = progress.stage > progress.release
-    waiting = [WaitingStatus(**entry._asdict()) for entry in site.registry.withheld()]
+    waiting = [WaitingStatus(**entry._asdict()) for entry in withheld(site.registry)]
     intakes = store.all(Intake)
     waiting += [
         WaitingStatus(task=intake.task, label="", slides=len(intake.slides), reason=_extraction(site, running))

@@ -10,6 +10,7 @@ import typer
 
 from fedslide.cli.options import AllowedEncoder, Cohort, Device, FeaturesFrom, Json, given, parse_epsilon
 from fedslide.cli.output import print_section, print_table
+from fedslide.client.batches.withheld import withheld
 
 if TYPE_CHECKING:
     from fedslide.client.daemon.folder import SiteFolder
@@ -119,7 +120,7 @@ def add(
         use = "share those patients' budgets" if site.registry.profile.epsilon else "serve in the home model only"
         print(f"{added.repeat_patients} of them are of patients who are in a batch already. They {use}.")
     print_section(
-        ("Waiting", "Class", "Slides", "Why"), [entry for entry in site.registry.withheld() if entry.task == added.task]
+        ("Waiting", "Class", "Slides", "Why"), [entry for entry in withheld(site.registry) if entry.task == added.task]
     )
 
 

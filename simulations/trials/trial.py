@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedslide.client.batches.withheld import withheld
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.cohorts.slide import Slide
@@ -137,7 +138,7 @@ def run_trial(
             WithheldClass(site=site, **entry._asdict())
             for federation in federations
             for site, registry in sorted(federation.registries.items())
-            for entry in registry.withheld()
+            for entry in withheld(registry)
         ),
         held={hold.name: hold.reason for federation in federations for hold in federation.store.all(Hold)},
         seconds=time.perf_counter() - started,

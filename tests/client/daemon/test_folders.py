@@ -8,6 +8,7 @@ import pytest
 
 import fedslide
 from fedslide import InputError
+from fedslide.client.batches.withheld import withheld
 from fedslide.client.cohorts.bag_files import read_bag
 from fedslide.client.daemon import folder as site_folder
 from fedslide.client.daemon.extractor import extract_intake
@@ -111,11 +112,11 @@ def test_add_checks_a_cohort_at_once(site, own_cohort):
         add_cohort(site, "nsclc", own_cohort, "toy")
     with pytest.raises(InputError, match="row 2: unknown label 'LCC'"):
         add_cohort(site, "nsclc", own_cohort, "toy", True)
-    assert site.registry.withheld() == [] and not (site.path / "bags").exists()
+    assert withheld(site.registry) == [] and not (site.path / "bags").exists()
 
     add_cohort(site, "nsclc", own_cohort, "TOY", True, ["LCC"])
     site.registry.form_batches(Catalogue(tasks=(LUNG,)))
-    assert site.registry.withheld() == [("nsclc", "LCC", 9, "the coordinator's task has no such class")]
+    assert withheld(site.registry) == [("nsclc", "LCC", 9, "the coordinator's task has no such class")]
 
 
 def test_adding_a_cohort_again_counts_nothing_twice(site, own_cohort):

@@ -5,6 +5,7 @@ import torch
 
 from fedslide.client.batches.records import Batch, Profile, Seal, cell_of
 from fedslide.client.batches.registry import BatchRegistry
+from fedslide.client.batches.withheld import withheld
 from fedslide.client.privacy.audit import AuditEntry, AuditHead, read_audit
 from fedslide.client.privacy.gate import Gate, Outgoing, PolicyError
 from fedslide.client.privacy.groups import validation_groups
@@ -46,9 +47,9 @@ def test_a_small_class_waits_for_a_later_batch(registry):
     rare = patients(registry, "b", 4, "LUSC") + patients(registry, "v", 2, "LUSC", validation=True)
     assert offer(registry, patients(registry, "a", 5) + rare) == [{"LUAD": 5}]
     assert registry.store.require(Batch, 1).validation == ()
-    assert registry.withheld() == [("nsclc", "LUSC", 6, "4 training patients, and 5 are needed")]
+    assert withheld(registry) == [("nsclc", "LUSC", 6, "4 training patients, and 5 are needed")]
     assert offer(registry, patients(registry, "c", 1, "lusc")) == [{"LUAD": 5}, {"LUSC": 5}]
-    assert registry.withheld() == []
+    assert withheld(registry) == []
 
 
 def test_patients_are_counted_not_slides(registry):
@@ -61,7 +62,7 @@ def test_new_slides_of_a_sent_patient_join_no_batch(registry):
     offer(registry, first)
     again = [slide(one.patient, number=1) for one in first[:2]]
     assert offer(registry, again + patients(registry, "b", 3)) == [{"LUAD": 5}]
-    assert [(entry.slides, entry.reason[:9]) for entry in registry.withheld()] == [(3, "3 trainin"), (2, "they serv")]
+    assert [(entry.slides, entry.reason[:9]) for entry in withheld(registry)] == [(3, "3 trainin"), (2, "they serv")]
 
 
 def test_a_slide_is_known_by_its_bag_under_any_id(registry):
@@ -75,17 +76,17 @@ def test_spellings_of_a_task_wait_together_and_kinds_of_features_apart(registry)
     registry.add("nsclc", patients(registry, "w", 3), FeatureSpec(width=9))
     registry.add("Lung", patients(registry, "a", 3), SPEC)
     assert offer(registry, patients(registry, "b", 2)) == [{"LUAD": 5}]
-    assert registry.drop("lung") == 3 and registry.withheld() == []
+    assert registry.drop("lung") == 3 and withheld(registry) == []
 
 
 def test_a_batch_of_the_wrong_features_can_be_replaced(registry):
     slides, right = patients(registry, "a", 5), FeatureSpec(width=9)
     offer(registry, slides)
     registry.form_batches(Catalogue(tasks=(LUNG,), spec=right))
-    assert registry.open_batches() == [] and "width 4 where 9" in registry.withheld()[0].reason
+    assert registry.open_batches() == [] and "width 4 where 9" in withheld(registry)[0].reason
     registry.add("nsclc", [one.replace(path=f"new {one.path}") for one in slides], right)
     registry.form_batches(Catalogue(tasks=(LUNG,), spec=right))
-    assert [batch.spec for batch in registry.open_batches()] == [right] and registry.withheld() == []
+    assert [batch.spec for batch in registry.open_batches()] == [right] and withheld(registry) == []
 
 
 def test_a_task_that_the_coordinator_lacks_waits(registry):
@@ -170,8 +171,8 @@ def test_patients_who_were_taken_back_go_again_only_if_no_few_stand_out(registry
     send(registry)
     registry.take_back(1)
     assert offer(registry, change(a, b)) == goes
-    assert all("taken back" in entry.reason for entry in registry.withheld())
-    assert bool(registry.withheld()) == (len(goes[0] if goes else ()) < 2)
+    assert all("taken back" in entry.reason for entry in withheld(registry))
+    assert bool(withheld(registry)) == (len(goes[0] if goes else ()) < 2)
     if goes:
         send(registry)
         assert registry.open_batches()[0].number == 2

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fedslide.client.batches.records import Notices, Seal
+from fedslide.client.batches.withheld import withheld
 from fedslide.client.exchange.site import Site, TakenBackError
 from fedslide.common.exchange import messages
 from fedslide.common.exchange.joining import Catalogue
@@ -124,7 +125,7 @@ def test_a_batch_of_other_features_waits_with_its_reason(slides_and_spec):
     model = federation.settle(lambda _: told.extend(federation.store.require(Activity).waiting))
     assert {batch.site for batch in model.batches} == {"North"}
     assert "encoder other where undeclared" in told[0].reason
-    assert "encoder other where undeclared" in federation.registries["West"].withheld()[0].reason
+    assert "encoder other where undeclared" in withheld(federation.registries["West"])[0].reason
 
 
 def test_a_stage_goes_on_from_its_last_round_without_a_site_whose_batch_then_waits(slides_and_spec):
