@@ -1,25 +1,32 @@
 """A slide's features, alone and stacked with other slides'."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
 
 from fedslide.common.runtime.devices import sent
 
 NUMBERS_AT_ONCE = 1 << 21
-# Attention costs the square of the regions, so those of a longer bag attend to one another in parts of this size.
-REGIONS_AT_ONCE = 1024
+# Attention costs the square of the regions, so those of a long bag attend to one another in parts.
+LONG_BAG, REGIONS_OF_A_PART = 1024, 256
 
 
-def scale_rows(rows: Tensor, out: Tensor | None = None) -> Tensor:
+def parts_of(regions: int) -> int:
+    return math.ceil(regions / REGIONS_OF_A_PART) if regions > LONG_BAG else 1
+
+
+def scale_rows(rows: Tensor, lengths: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """Rows enter every model at unit length times sqrt(D), so that their entries are of order one."""
-    return normalize(rows, dim=-1, out=out).mul_(rows.shape[-1] ** 0.5)
+    lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True) if lengths is None else lengths
+    return torch.div(rows, lengths.clamp_min(1e-12), out=out).mul_(rows.shape[-1] ** 0.5)
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,8 @@ class Bag:
     def __len__(self) -> int:
         return self.regions.shape[0]
 
-    def select(self, rows: Tensor) -> "Bag":
-        rows = sent(rows, self.regions.device)
+    def select(self, rows: Tensor | NDArray[np.int64]) -> "Bag":
+        rows = sent(torch.as_tensor(rows), self.regions.device)
         return Bag(
             self.regions.index_select(0, rows), None if self.patches is None else self.patches.index_select(0, rows)
         )
@@ -49,6 +56,21 @@ class Bag:
 
 
 @dataclass(frozen=True)
+class EvenBags(Sequence[Bag]):
+    """Bags of one length, drawn together as `regions [B, N, D]` and `patches [B, N, k*k, D]`."""
+
+    regions: Tensor
+    patches: Tensor | None = None
+
+    def __len__(self) -> int:
+        return self.regions.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        kind = EvenBags if isinstance(index, slice) else Bag
+        return kind(self.regions[index], None if self.patches is None else self.patches[index])
+
+
+@dataclass(frozen=True)
 class Stack:
     """Several bags as `regions [B, N, D]` and `patches [B, N, k*k, D]`."""
 
@@ -61,6 +83,8 @@ class Stack:
 
     @classmethod
     def of(cls, bags: Sequence[Bag], device: torch.device) -> Self:
+        if isinstance(bags, EvenBags):
+            return cls(sent(bags.regions, device), None if bags.patches is None else sent(bags.patches, device))
         lengths = [len(bag) for bag in bags]
         present = None if len(set(lengths)) == 1 else torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         stack = torch.stack if present is None else partial(pad_sequence, batch_first=True)
@@ -75,6 +99,16 @@ class Stack:
                 with_patches = torch.tensor([bag.patches is not None for bag in bags])
         optional = (None if part is None else sent(part, device) for part in (patches, present, with_patches))
         return cls(sent(regions, device), *optional)
+
+    @classmethod
+    def joined(cls, sources: Sequence[Sequence[Bag]], device: torch.device) -> Self:
+        """As `of` all their bags. Sources that are alike, as they usually are, are never taken apart."""
+        stacks = [cls.of(bags, device) for bags in sources if bags]
+        is_ragged = any(stack.present is not None or stack.with_patches is not None for stack in stacks)
+        if is_ragged or len({(stack.regions.shape[1], stack.patches is None) for stack in stacks}) > 1:
+            return cls.of([bag for bags in sources for bag in bags], device)
+        grids = [stack.patches for stack in stacks if stack.patches is not None]
+        return cls(torch.cat([stack.regions for stack in stacks]), torch.cat(grids) if grids else None)
 
     def shifted(self, spread: float, generator: torch.Generator) -> "Stack":
         """One random shift for all of a bag's rows, as a change of stain or scanner would give."""
@@ -93,7 +127,7 @@ def in_groups(bags: Iterable[Bag]) -> Iterator[list[Bag]]:
     group: list[Bag] = []
     largest = 0
     for bag in bags:
-        size = NUMBERS_AT_ONCE if len(bag) > REGIONS_AT_ONCE else bag.numbers
+        size = NUMBERS_AT_ONCE if len(bag) > LONG_BAG else bag.numbers
         if group and max(largest, size) * (len(group) + 1) > NUMBERS_AT_ONCE:
             yield group
             group, largest = [], 0

@@ -21,7 +21,7 @@ from fedslide.common.runtime.errors import InputError
 from fedslide.common.storage.hdf5 import open_hdf5
 
 Array = NDArray[np.generic]
-Choose = Callable[[int], torch.Tensor]
+Choose = Callable[[int], NDArray[np.int64]]
 """Given a bag's length, the rows that are wanted."""
 
 # TRIDENT pickles a NumPy array. These build arrays of floats, and nothing else.
@@ -100,7 +100,7 @@ def read_rows(path: Path, choose: Choose) -> Bag:
     with _opened(path) as stored:
         if stored.regions.ndim != 2:
             return (bag := read_bag(path).bag).select(choose(len(bag)))
-        rows, places = np.unique(choose(len(stored.regions)).numpy(), return_inverse=True)  # HDF5 wants them in order.
+        rows, places = np.unique(choose(len(stored.regions)), return_inverse=True)  # HDF5 wants them in order.
         regions, patches = (None if array is None else array[rows][places] for array in stored[:2])
     assert regions is not None
     return Bag(_scaled(regions, path, whole=False), None if patches is None else _scaled(patches, path, whole=False))
@@ -191,4 +191,4 @@ def _scaled(rows: Array, path: Path, whole: bool = True) -> torch.Tensor:
         raise InputError(f"{path} has NaN or infinite features. Extract it again, or leave the slide out.")
     if whole and not lengths.any():
         raise InputError(f"{path} has only zeros for features. Extract it again, or leave the slide out.")
-    return scale_rows(tensor, out=tensor)
+    return scale_rows(tensor, lengths[..., None], out=tensor)

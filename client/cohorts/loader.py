@@ -5,7 +5,7 @@ A stage asks for the same embeddings and sketches several times, and a sketch ne
 
 import hashlib
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,10 @@ from fedslide.common.release.familiarity import distances
 from fedslide.common.release.scorer import Scorer
 
 
+def key_of(describer: bytes) -> str:
+    return hashlib.sha256(describer).hexdigest()
+
+
 class _Rows(NamedTuple):
     values: Tensor
 
@@ -40,7 +44,7 @@ class BagLoader:
     def __init__(self, cache: Cache, folder: Path = Path()) -> None:
         """Bags' paths may be relative to `folder`."""
         self._cache, self._folder = cache, folder
-        self._describers: WeakKeyDictionary[Scorer, list[bytes]] = WeakKeyDictionary()
+        self._describers: WeakKeyDictionary[Scorer, list[str]] = WeakKeyDictionary()
 
     def _located(self, slide: Slide) -> str:
         return os.path.join(self._folder, slide.path)  # noqa: PTH118 (pathlib is slow for a training step)
@@ -67,23 +71,34 @@ class BagLoader:
                 results.forget(name)
         return torch.stack(rows)
 
+    def described(self, key: str, slides: Sequence[Slide], describe: Callable[[Iterable[Bag]], Tensor]) -> Tensor:
+        """As `each`, and from the same memory. The rows that it lacks are worked out in one call."""
+        results, names = self._cache.results, [(key, str(self._folder), slide.path) for slide in slides]
+        found = {name: held for name in names if (held := results.get(name, _Rows))}
+        if missing := {name: slide for name, slide in zip(names, slides, strict=True) if name not in found}:
+            for name, row in zip(missing, describe(map(self.bag, missing.values())), strict=True):
+                found[name] = results.fetch(name, partial(_Rows, row.clone()))
+        return torch.stack([found[name].values for name in names])
+
     def length(self, slide: Slide) -> int:
         return self._cache.length(self._located(slide))
 
-    def sample(self, slide: Slide, choose: Choose, device: torch.device) -> Bag:
-        return self._cache.sample(self._located(slide), choose, device)
+    def samples(self, slides: Sequence[Slide], choose: Choose, device: torch.device) -> list[Bag]:
+        return self._cache.samples(list(map(self._located, slides)), choose, device)
 
-    def describers(self, scorer: Scorer) -> list[bytes]:
+    def describers(self, scorer: Scorer) -> list[str]:
         if scorer not in self._describers:
-            self._describers[scorer] = [hashlib.sha256(head.describer()).digest() for head in scorer.model.heads]
+            self._describers[scorer] = [key_of(head.describer()) for head in scorer.model.heads]
         return self._describers[scorer]
 
     def answers(self, scorer: Scorer, slides: Sequence[Slide]) -> "SlideAnswers":
         describers, paths = self.describers(scorer), tuple(map(self._located, slides))
 
         def descriptors(head: int) -> Tensor:
-            """For the list as a whole, since rounding depends on which bags are stacked together."""
             describe = scorer.heads[head].describe
+            if scorer.heads[head].describes_apart:
+                return self.described(describers[head], slides, describe)
+            # For the list as a whole, since rounding depends on which bags are stacked together.
             return self._cache.results.fetch(
                 (describers[head], paths), lambda: _Rows(describe(self.bags(slides)))
             ).values

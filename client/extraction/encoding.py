@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from fedslide.client.extraction.runtimes import choose_runtime
-from fedslide.client.slides.levels import Pixels
 from fedslide.common.encoders.recipe import Recipe
-from fedslide.common.runtime.devices import usable_cores
+from fedslide.common.runtime.devices import sent, usable_cores
 
-CPU_IMAGES, GPU_IMAGES = 8, 136
+CPU_IMAGES, GPU_IMAGES = 8, 272
 MAX_CPU_LANES = 8
 
 
@@ -39,7 +38,7 @@ def prepare(regions: Tensor, recipe: Recipe) -> Tensor:
         views.append(
             resized(regions.view(-1, across, side, across, side, 3).transpose(2, 3).reshape(-1, side, side, 3))
         )
-    mean, spread = 255 * torch.tensor(recipe.encoder.normalisation, device=regions.device)
+    mean, spread = 255 * sent(torch.tensor(recipe.encoder.normalisation), regions.device)
     return torch.cat(views, 1).flatten(0, 1).float().sub_(mean).div_(spread).permute(0, 3, 1, 2)
 
 
@@ -67,19 +66,17 @@ class Lanes:
         for index in range(self.count):
             self._free.put(index)
 
-    def stack(self, regions: Sequence[Pixels]) -> Tensor:
+    def room_for(self, regions: int) -> Tensor:
         """In pinned memory where it is bound for a GPU."""
-        stacked = torch.empty((len(regions), *regions[0].shape), dtype=torch.uint8, pin_memory=self._on_gpu)
-        for place, pixels in zip(stacked.numpy(), regions, strict=True):
-            place[:] = pixels
-        return stacked
+        side = self.recipe.tiling.pixels
+        return torch.empty((regions, side, side, 3), dtype=torch.uint8, pin_memory=self._on_gpu)
 
     def encode(self, regions: Tensor) -> Encoded:
         index = self._free.get()
         device, runtime, stream = self._lanes[index]
         try:
             with torch.cuda.stream(stream):
-                features = runtime(prepare(regions.to(device, non_blocking=True), self.recipe)).cpu()
+                features = runtime(prepare(regions.to(device, non_blocking=True), self.recipe))
         finally:
             self._free.put(index)
         features = features.view(len(regions), -1, features.shape[1])

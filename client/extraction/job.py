@@ -3,16 +3,20 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import compress
+from uuid import uuid4
 
 import h5py
 import numpy as np
 
 from fedslide.client.extraction.bag_folder import BagFolder, Outcome, Source
 from fedslide.client.extraction.encoding import Encoded
+from fedslide.client.extraction.readers import Readers
 from fedslide.client.slides.layout import Layout, Region, lay_out
 from fedslide.client.slides.levels import Pixels, UnreadableError
 from fedslide.client.slides.macenko import Macenko
 from fedslide.client.slides.picture import draw_picture
+from fedslide.client.slides.regions import Order
 from fedslide.client.slides.scan import Scan
 from fedslide.common.encoders.feature_spec import FeatureSpec, Origin
 from fedslide.common.encoders.recipe import Recipe
@@ -39,7 +43,7 @@ class Job:
         self._dropped: list[Region] = []
         self._file: h5py.File | None = None
         self._partial = folder.work_file(source.slide_id, "partial")
-        self._written = 0
+        self._name, self._written = uuid4().hex, 0
 
     @property
     def regions(self) -> list[Region]:
@@ -64,19 +68,19 @@ class Job:
                 str(error) if isinstance(error, InputError) else f"{self.source.path} cannot be read: {error!r}"
             )
 
-    def read(self, region: Region) -> Pixels | None:
+    def read(self, regions: Sequence[Region], readers: Readers, out: Pixels) -> list[Region]:
+        """The regions that could be read, whose pixels fill `out` from its start."""
         if self.failure or not self.layout:
-            return None
-        try:
-            pixels = self.layout.read(region)
-        except UnreadableError:
-            self._dropped.append(region)
-            overlap = (self._recipe.tiling.pixels // self._recipe.tiling.stride) ** 2
-            forgiven = min(max(MOST_UNREADABLE * len(self.regions), ALWAYS_FORGIVEN * overlap), len(self.regions) - 1)
-            if len(self._dropped) > forgiven:
-                self.failure = self._damaged(f"more than {int(forgiven)} of its {len(self.regions)} regions")
-            return None
-        return self._normalise(pixels) if self._normalise else pixels
+            return []
+        cuttings = list(map(self.layout.cutting, regions))
+        order = Order(self.source.path.absolute(), self.source.mpp, self._name, cuttings, self._normalise)
+        readable = readers.read(order, self.layout.scan, out)
+        self._dropped += [region for region, is_read in zip(regions, readable, strict=True) if not is_read]
+        overlap = (self._recipe.tiling.pixels // self._recipe.tiling.stride) ** 2
+        forgiven = min(max(MOST_UNREADABLE * len(self.regions), ALWAYS_FORGIVEN * overlap), len(self.regions) - 1)
+        if len(self._dropped) > forgiven:
+            self.failure = self._damaged(f"more than {int(forgiven)} of its {len(self.regions)} regions")
+        return list(compress(regions, readable))
 
     def _damaged(self, how_much: str) -> str:
         return f"{self.source.path} is corrupt: {how_much} cannot be decoded. Copy or scan it again."

@@ -1,5 +1,6 @@
 """Finding tissue, reading, encoding and writing, all at once and across slides, with bounded queues between them."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
@@ -12,13 +13,14 @@ from torch import Tensor
 from fedslide.client.extraction.bag_folder import BagFolder, Outcome, Source
 from fedslide.client.extraction.encoding import Encoded, Lanes
 from fedslide.client.extraction.job import Job
+from fedslide.client.extraction.readers import ReaderProcesses, Readers
 from fedslide.client.slides.layout import Region
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.output.progress import progress, say
 from fedslide.common.runtime.devices import usable_cores
 from fedslide.common.runtime.threads import overlapped
 
-MAX_READERS = 16
+MAX_READERS, PLANNERS_FOR_A_GPU = 32, 4
 
 
 class Chunk(NamedTuple):
@@ -32,7 +34,7 @@ class Chunk(NamedTuple):
 class Pipeline:
     def __init__(self, recipe: Recipe, folder: BagFolder, devices: Sequence[torch.device], exact: bool = False) -> None:
         self._recipe, self._folder, self._devices, self._exact = recipe, folder, devices, exact
-        self._lanes: Lanes | None = None
+        self._equipment: tuple[Readers, Lanes] | None = None
         self._open_jobs: set[Job] = set()
         self._outcomes: dict[str, Outcome] = {}
 
@@ -55,34 +57,42 @@ class Pipeline:
         return source.slide_id in self._outcomes
 
     def _extract(self, sources: Sequence[Source], advance: Callable[[float], None]) -> None:
-        if self._lanes is None:
+        if self._equipment is None:
             say(f"Encoder: {self._recipe.encoder.name}. Licence: {self._recipe.encoder.licence}.")
             with progress("Loading the encoder"):
-                self._lanes = Lanes(self._recipe, self._devices, self._exact)
-        lanes = self._lanes
+                self._equipment = readers_for(self._devices[0]), Lanes(self._recipe, self._devices, self._exact)
+        readers, lanes = self._equipment
 
-        def read(chunk: Chunk) -> tuple[Chunk, Tensor | None]:
-            found = [(region, pixels) for region in chunk.regions if (pixels := chunk.job.read(region)) is not None]
-            stacked = lanes.stack([pixels for _, pixels in found]) if found else None
-            return chunk._replace(regions=[region for region, _ in found]), stacked
+        def read(chunk: Chunk) -> tuple[Chunk, Tensor]:
+            pixels = lanes.room_for(len(chunk.regions))
+            found = chunk.job.read(chunk.regions, readers, pixels.numpy()) if chunk.regions else []
+            return chunk._replace(regions=found), pixels[: len(found)]
 
-        def encode(item: tuple[Chunk, Tensor | None]) -> tuple[Chunk, Encoded | None]:
-            return item[0], None if item[1] is None else lanes.encode(item[1])
+        def encode(item: tuple[Chunk, Tensor]) -> tuple[Chunk, Encoded | None]:
+            return item[0], lanes.encode(item[1]) if len(item[1]) else None
+
+        def written(encoded: Iterable[tuple[Chunk, Encoded | None]]) -> Iterator[Job]:
+            for chunk, features in encoded:
+                if features:
+                    chunk.job.write(chunk.regions, features)
+                if chunk.is_last:
+                    yield chunk.job
+                advance(chunk.share)
 
         with ExitStack() as stack:
             stack.callback(self._abandon)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-            jobs = stack.enter_context(closing(overlapped(_planned, self._claimed(sources, advance), 1)))
-            chunks = _chunks(jobs, lanes.regions_at_once)
-            pixels = stack.enter_context(closing(overlapped(read, chunks, min(usable_cores(), MAX_READERS))))
-            encoded = overlapped(encode, pixels, lanes.count, lambda: torch.set_num_threads(lanes.threads))
-            for chunk, features in stack.enter_context(closing(encoded)):
-                if features:
-                    chunk.job.write(chunk.regions, features)
-                if chunk.is_last:
-                    self._outcomes[chunk.job.source.slide_id] = chunk.job.finish()
-                    self._open_jobs.remove(chunk.job)
-                advance(chunk.share)
+            planners = PLANNERS_FOR_A_GPU if self._devices[0].type == "cuda" else 1
+            jobs = stack.enter_context(closing(overlapped(_planned, self._claimed(sources, advance), planners)))
+            pixels = stack.enter_context(closing(overlapped(read, _chunks(jobs, lanes.regions_at_once), readers.count)))
+            encoding = overlapped(encode, pixels, lanes.count, lambda: torch.set_num_threads(lanes.threads))
+            finishing = overlapped(self._finish, written(stack.enter_context(closing(encoding))), 1)
+            self._outcomes |= {outcome.slide_id: outcome for outcome in stack.enter_context(closing(finishing))}
+
+    def _finish(self, job: Job) -> Outcome:
+        outcome = job.finish()
+        self._open_jobs.remove(job)
+        return outcome
 
     def _claimed(self, sources: Iterable[Source], advance: Callable[[float], None]) -> Iterator[Job]:
         for source in sources:
@@ -100,6 +110,12 @@ class Pipeline:
     def _abandon(self) -> None:
         while self._open_jobs:
             self._open_jobs.pop().closing.close()
+
+
+def readers_for(device: torch.device) -> Readers:
+    """Beside an encoder on the CPU, reading is too small a share to repay a process. Only Linux has `memfd`."""
+    kind = ReaderProcesses if device.type == "cuda" and hasattr(os, "memfd_create") else Readers
+    return kind(min(usable_cores(), MAX_READERS))
 
 
 def _planned(job: Job) -> Job:

@@ -2,21 +2,24 @@
 
 import threading
 import warnings
+from contextlib import nullcontext
+from copy import deepcopy
 from itertools import count
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import cosine_similarity
 
 from fedslide.common.encoders.loading import load_image_model
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.output.progress import say
+from fedslide.common.runtime.devices import has_bfloat16, received
 from fedslide.common.storage.files import cache_folder, written_aside
 
 # 0.999 is the promise. The margin is for the images between two audits.
 LEAST_COSINE = 0.9995
-AUDIT_EVERY = 50
+AUDIT_EVERY, AUDITED = 25, 8
 CPU_IMAGES_AT_ONCE = 6
 
 
@@ -27,7 +30,7 @@ class Runtime(Protocol):
     def precision(self) -> str: ...
 
     def __call__(self, images: Tensor) -> Tensor:
-        """Normalised `[B, 3, S, S]` on the runtime's device, to fp32 `[B, D]`."""
+        """Normalised `[B, 3, S, S]` on the runtime's device, to fp32 `[B, D]` on the CPU."""
 
 
 class OnnxRuntime:
@@ -58,42 +61,69 @@ class OnnxRuntime:
         return torch.cat([torch.from_numpy(part) for part in parts])
 
 
+class _Way(NamedTuple):
+    model: torch.nn.Module
+    weights: torch.dtype
+    products: torch.dtype
+
+
 class TorchRuntime:
-    """Uses `reduced` precision for as long as audits against fp32, on the slides' own images, agree."""
+    """Uses `reduced` precision for as long as audits against fp32, on the slides' own images, agree.
+
+    It tries the whole model in that precision, and then only the matrix products.
+    """
 
     name = "torch"
 
     def __init__(self, model: torch.nn.Module, device: torch.device, reduced: torch.dtype | None) -> None:
-        self._model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._device, self._reduced = device, reduced
-        self._calls = count()
-        self._auditing = threading.Lock()
+        model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._exact = _Way(model, torch.float32, torch.float32)
+        faster = (
+            [_Way(deepcopy(model).to(reduced), reduced, reduced), self._exact._replace(products=reduced)]
+            if reduced
+            else []
+        )
+        self._ways, self._device = [*faster, self._exact], device
+        self._trusted: _Way | None = None
+        self._calls, self._dropping = count(), threading.Lock()
 
     @property
     def precision(self) -> str:
-        return {None: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[self._reduced]
+        return {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[self._ways[0].products]
 
     def __call__(self, images: Tensor) -> Tensor:
-        with self._auditing:
-            if self._reduced and next(self._calls) % AUDIT_EVERY == 0:
-                exact = self._run(images, None)
-                if not functional.cosine_similarity(self._run(images, self._reduced), exact).min() >= LEAST_COSINE:
-                    say(f"This encoder's features in {self.precision} differ from those in fp32, so fp32 is used.")
-                    self._reduced = None
-                return exact
-        features = self._run(images, self._reduced)
-        return features if not self._reduced or features.isfinite().all() else self._run(images, None)
+        """An audit takes a few of a batch's images, and other lanes do not wait for it."""
+        way = self._ways[0]
+        features = self._run(images, way)
+        if way is self._exact:
+            return features
+        is_finite = bool(features.isfinite().all())
+        if way is not self._trusted or next(self._calls) % AUDIT_EVERY == 0:
+            # An odd stride comes upon regions and patches alike.
+            sample = slice(0, None, len(images) // (AUDITED if way is self._trusted else 4 * AUDITED) | 1)
+            if cosine_similarity(features[sample], self._run(images[sample], self._exact)).min() >= LEAST_COSINE:
+                self._trusted = way
+            else:
+                self._drop(way)
+                return self(images)
+        return features if is_finite else self._run(images, self._exact)
 
-    def _run(self, images: Tensor, reduced: torch.dtype | None) -> Tensor:
+    def _drop(self, way: _Way) -> None:
+        with self._dropping:
+            if way is self._ways[0]:
+                if len(self._ways) == 2:
+                    say(f"This encoder's features in {self.precision} differ from those in fp32, so fp32 is used.")
+                del self._ways[0]
+
+    def _run(self, images: Tensor, way: _Way) -> Tensor:
         parts = images.split(CPU_IMAGES_AT_ONCE) if self._device.type == "cpu" else [images]
-        with torch.inference_mode(), torch.autocast(self._device.type, reduced, enabled=reduced is not None):
-            return torch.cat([self._model(part).float() for part in parts])
+        is_mixed = way.products != way.weights
+        with torch.inference_mode(), torch.autocast(self._device.type, way.products) if is_mixed else nullcontext():
+            return received(torch.cat([way.model(part.to(way.weights)).float() for part in parts]))
 
 
 def choose_runtime(recipe: Recipe, device: torch.device, exact: bool, threads: int) -> Runtime:
     if device.type == "cpu" and recipe.encoder.family == "pooled":
         return OnnxRuntime(recipe, threads)
-    capabilities = torch.cpu.get_capabilities()
-    on_cpu = torch.bfloat16 if any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16")) else None
-    reduced = None if exact else torch.float16 if device.type == "cuda" else on_cpu
-    return TorchRuntime(load_image_model(recipe.encoder, recipe.folder), device, reduced)
+    reduced = torch.float16 if device.type == "cuda" else torch.bfloat16 if has_bfloat16(device) else None
+    return TorchRuntime(load_image_model(recipe.encoder, recipe.folder), device, None if exact else reduced)

@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from fedslide.client.cohorts.apart import Apart
+from fedslide.client.cohorts.loader import key_of
 from fedslide.client.cohorts.patients import patient_means, patient_weights
 from fedslide.client.cohorts.slide import Slide, patients_of
 from fedslide.common.heads.moments import SCALE, Moments
@@ -22,7 +23,7 @@ from fedslide.common.runtime.seeds import derive_seed
 from fedslide.common.settings import Settings
 from fedslide.common.sums.protocol import Subtotal
 from fedslide.common.sums.scatter import Scatter
-from fedslide.common.sums.sketch import sketch, sketch_matrix
+from fedslide.common.sums.sketch import Directions, fingerprint, sketch_matrix, sketches_of
 from fedslide.common.sums.validation import tally_of
 from fedslide.common.tasks.task import ClassName
 
@@ -59,8 +60,14 @@ def home_model(
         return None
     matrix, scorer = sketch_matrix(release.spec.width, seed), Scorer(release, device)
     on_device = matrix.to(device)
-    sketches = apart.kept("sketch", slides, lambda bag: sketch(bag.regions.to(device), on_device).cpu())
-    released = apart.answers(scorer, slides).log_probabilities()
+    sketches = apart.kept(key_of(fingerprint(matrix)), slides, lambda bag: sketches_of([bag], on_device)[0])
+    # Nothing here leaves the site, so a network may take the bags together.
+    released = scorer.log_probabilities(
+        [
+            apart.descriptors(scorer, index, slides) if head.describes_apart else head.describe(apart.bags(slides))
+            for index, head in enumerate(scorer.heads)
+        ]
+    )
     readable = torch.tensor([slide.path not in apart.unreadable for slide in slides])
     labels = torch.tensor([release.classes.index(slide.class_name) for slide in slides])
     own, released = _Own(slides, labels, sketches).where(readable), released[readable]
@@ -106,7 +113,7 @@ def _are_enough(slides: Sequence[Slide]) -> bool:
     return len(patients_of(slides)) >= FEWEST_PATIENTS and len({slide.class_name for slide in slides}) > 1
 
 
-def _solved(own: _Own, matrix: Tensor, classes: Sequence[ClassName]) -> HomeHead:
+def _solved(own: _Own, matrix: Directions, classes: Sequence[ClassName]) -> HomeHead:
     rows = own.labels.unique().tolist()
     by_class = [patient_means(part.slides, part.sketches) for part in (own.where(own.labels == row) for row in rows)]
     residuals = torch.cat([patients - patients.mean(0) for patients in by_class])

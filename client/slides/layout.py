@@ -9,7 +9,8 @@ import cv2
 import numpy as np
 
 from fedslide.client.slides.colour_spaces import misread_colours
-from fedslide.client.slides.levels import WHITE, Pixels
+from fedslide.client.slides.levels import Pixels
+from fedslide.client.slides.regions import Cutting
 from fedslide.client.slides.scan import Box, Scan
 from fedslide.client.slides.thumbnail import Thumbnail, make_thumbnail
 from fedslide.client.slides.tissue import Masks, find_tissue
@@ -39,16 +40,17 @@ class Layout:
     def reader(self) -> str:
         return self.scan.level_for(self.tiling.mpp / max(self.scan.mpp)).reader
 
-    def read(self, region: Region) -> Pixels:
-        """A region at the tiling's scale, with any pen ink or black background painted out."""
-        side = self.tiling.pixels
-        pixels = self.scan.read(region.box, side, side)
-        if (ink := self.masks.ink[region.window] | self.masks.unscanned[region.window]).any():
+    def cutting(self, region: Region) -> Cutting:
+        ink, whole = self.masks.ink[region.window] | self.masks.unscanned[region.window], None
+        if ink.any():
             # At the slide's edge the window is cut short.
             rows, columns = (part.stop - part.start for part in region.window)
             whole = np.pad(ink, ((0, rows - ink.shape[0]), (0, columns - ink.shape[1]))).astype(np.uint8) * 255
-            pixels[cv2.resize(whole, (side, side)) > 127] = WHITE
-        return pixels
+        return Cutting(region.box, self.tiling.pixels, whole)
+
+    def read(self, region: Region) -> Pixels:
+        """A region at the tiling's scale, with any pen ink or black background painted out."""
+        return self.cutting(region).read(self.scan)
 
 
 def lay_out(scan: Scan, tiling: Tiling) -> Layout:

@@ -16,9 +16,10 @@ from fedslide.common.methods.class_buffer import ClassBuffer
 from fedslide.common.methods.protocol import Method, Methods
 from fedslide.common.methods.step import RoundState
 from fedslide.common.networks.descent import Descent
+from fedslide.common.networks.pace import threads_for
 from fedslide.common.networks.sampling import regions_per_bag
 from fedslide.common.networks.schedule import learning_rate
-from fedslide.common.networks.table import build_network, threads_for
+from fedslide.common.networks.table import build_network
 from fedslide.common.runtime.seeds import derive_seed
 from fedslide.common.sums.weight_change import WeightChange
 

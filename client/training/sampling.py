@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.random import Generator
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fedslide.common.bags import Bag
+from fedslide.common.bags import Bag, EvenBags
 from fedslide.common.methods.class_buffer import ClassBuffer
 from fedslide.common.networks.sampling import pick
 from fedslide.common.networks.schedule import steps_in_a_round
@@ -35,39 +36,52 @@ def schedule(slides: int, sites: int, settings: Settings, rng: Generator) -> lis
 
 
 class ReplaySource:
-    """One class's buffer, indexed for drawing pseudo-slides."""
+    """One class's rows among all the buffered regions, which begin at `start`."""
 
-    def __init__(self, buffer: ClassBuffer, device: torch.device) -> None:
-        self.buffer, self._has_patches = buffer.to(device), buffer.has_patches.numpy()
+    def __init__(self, buffer: ClassBuffer, start: int = 0) -> None:
+        self._rows = range(start, start + len(buffer))
         lengths = buffer.slides.unique_consecutive(return_counts=True)[1].tolist()
         by_patient = defaultdict(list)
         owners = buffer.patients.tolist()
-        for start, stop in pairwise(accumulate(lengths, initial=0)):
-            by_patient[owners[start]].append(range(start, stop))
+        for first, stop in pairwise(accumulate(lengths, initial=0)):
+            by_patient[owners[first]].append(self._rows[first:stop])
         self.patients: list[list[range]] = list(by_patient.values())
         """For each patient, the rows of each of their slides."""
 
-    def mixed_slide(self, anchor: range, regions: int, rng: Generator) -> tuple[Bag, Tensor]:
+    def mixed_slide(self, anchor: range, regions: int, rng: Generator) -> NDArray[np.int64]:
         """One of the anchor's regions, among others from the whole class."""
-        rows = pick(len(self.buffer), regions, rng)
+        rows = pick(len(self._rows), regions, rng, self._rows.start)
         rows[0] = anchor[rng.integers(len(anchor))]
-        return self._pseudo_slide(rows)
+        return rows
 
-    def remembered_slide(self, anchor: range, regions: int, rng: Generator) -> tuple[Bag, Tensor]:
+    def remembered_slide(self, anchor: range, regions: int, rng: Generator) -> NDArray[np.int64]:
         """The anchor's regions, and its neighbours' where they are too few.
 
         Mixing a whole class averages away how its slides differ, which makes replay too easy.
         """
-        length = min(max(len(anchor), regions // 2), len(self.buffer))
-        return self._pseudo_slide(pick(length, regions, rng, start=min(anchor.start, len(self.buffer) - length)))
+        length = min(max(len(anchor), regions // 2), len(self._rows))
+        return pick(length, regions, rng, min(anchor.start, self._rows.stop - length))
 
-    def _pseudo_slide(self, rows: Tensor) -> tuple[Bag, Tensor]:
-        """These regions as a bag, and the mean of their slides' gradients."""
-        buffer, whole = self.buffer, self._has_patches[rows.numpy()].all()
-        rows = sent(rows, buffer.regions.device)
-        patches = buffer.patches.index_select(0, rows).float() if whole else None
-        gradient = buffer.gradients.index_select(0, rows).float().mean(0)
-        return Bag(buffer.regions.index_select(0, rows).float(), patches), gradient
+
+class BufferedRegions:
+    """Every class's buffer in one table on the device, so that a step's replays are one look-up."""
+
+    def __init__(self, buffers: Sequence[ClassBuffer], device: torch.device) -> None:
+        joined = ClassBuffer.joined(buffers)
+        self._table, self._has_patches = joined.to(device), joined.has_patches.numpy()
+
+    def pseudo_slides(self, rows: NDArray[np.int64]) -> tuple[Sequence[Bag], Tensor]:
+        """The regions `rows [B, N]` as bags, and for each the mean of its regions' slides' gradients."""
+        table, whole = self._table, list(map(all, self._has_patches[rows].tolist()))
+        indices = sent(torch.from_numpy(rows.ravel()), table.regions.device)
+
+        def taken(field: Tensor) -> Tensor:
+            return torch.unflatten(field.index_select(0, indices).float(), 0, rows.shape)
+
+        bags: Sequence[Bag] = EvenBags(taken(table.regions), taken(table.patches) if any(whole) else None)
+        if any(whole) and not all(whole):
+            bags = [bag if is_whole else Bag(bag.regions) for bag, is_whole in zip(bags, whole, strict=True)]
+        return bags, taken(table.gradients).mean(1)
 
 
 def replay_schedule(

@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from fedslide.client.training.sampling import Replay, ReplaySource
 from fedslide.client.training.training_set import TrainingSet
-from fedslide.common.bags import Bag
 from fedslide.common.methods.protocol import Examples
 from fedslide.common.methods.step import RoundState, StandInStep
 from fedslide.common.networks.sampling import pick
@@ -26,7 +24,7 @@ class SiteStep(StandInStep):
 
     def _real(self, chosen: Sequence[int]) -> Examples:
         data = self._data
-        bags = [data.draw(index, self._state.regions, self.rng) for index in chosen]
+        bags = data.draw(chosen, self._state.regions, self.rng)
         return self._examples(bags, [data.labels[index] for index in chosen], data.real_shares)
 
     def every_class_and_centre(self) -> tuple[Examples, Examples]:
@@ -42,11 +40,10 @@ class SiteStep(StandInStep):
     def replay_slides(self) -> Examples:
         return self._replayed(ReplaySource.remembered_slide)
 
-    def _replayed(
-        self, draw: Callable[[ReplaySource, range, int, np.random.Generator], tuple[Bag, Tensor]]
-    ) -> Examples:
-        replay_sources = self._data.replay_sources
-        drawn = [draw(replay_sources[label], anchor, self._state.regions, self.rng) for label, anchor in self._replays]
-        gradients = torch.stack([gradient for _, gradient in drawn]) if drawn else None
-        labels = [replay.label for replay in self._replays]
-        return self._examples([bag for bag, _ in drawn], labels, self._data.replay_shares, gradients)
+    def _replayed(self, draw: Callable[[ReplaySource, range, int, np.random.Generator], NDArray[np.int64]]) -> Examples:
+        data, regions = self._data, self._state.regions
+        rows = np.array(
+            [draw(data.replay_sources[label], anchor, regions, self.rng) for label, anchor in self._replays]
+        )
+        bags, gradients = data.buffered.pseudo_slides(rows) if data.buffered and self._replays else ([], None)
+        return self._examples(bags, [replay.label for replay in self._replays], data.replay_shares, gradients)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import torch
 from fedslide.client.batches.records import Profile
 from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.cohorts.slide import Slide
-from fedslide.client.training.sampling import ReplaySource
+from fedslide.client.training.sampling import BufferedRegions, ReplaySource
 from fedslide.common.bags import Bag
 from fedslide.common.exchange.messages import TrainingPlan
 from fedslide.common.methods.class_buffer import ClassBuffer
@@ -49,30 +50,37 @@ class TrainingSet:
         for index, slide in enumerate(slides):
             self.cells[self.labels[index], slide.centre].append(index)
         self.min_patients = site.min_patients
-        replay_sources = {plan.classes.index(buffer.name): ReplaySource(buffer, device) for buffer in buffers}
-        self.replay_sources = {
-            label: memory for label, memory in replay_sources.items() if len(memory.patients) >= site.min_patients
+        replayed = {
+            plan.classes.index(buffer.name): buffer
+            for buffer in buffers
+            if len(buffer.patients.unique()) >= site.min_patients
         }
-        self.buffers = {label: memory.buffer for label, memory in self.replay_sources.items()}
+        starts = accumulate(map(len, replayed.values()), initial=0)
+        self.replay_sources = {label: ReplaySource(buffer, next(starts)) for label, buffer in replayed.items()}
+        self.buffered = BufferedRegions(list(replayed.values()), device) if replayed else None
+        self._stored = sum(buffer.regions.numel() + buffer.patches.numel() for buffer in replayed.values()) // 2
         self.real_shares = as_shares(np.bincount(np.array(self.labels, dtype=int), minlength=len(plan.classes)))
-        seen = [self.buffers[label].seen if label in self.buffers else 0 for label in range(len(plan.classes))]
+        seen = [replayed[label].seen if label in replayed else 0 for label in range(len(plan.classes))]
         self.replay_shares = as_shares(np.array(seen) ** (1 - plan.settings.replay_balance) * np.sign(seen))
         # Real, replayed and synthetic bags are all of one length, so that length gives none of them away.
         lengths = [loader.length(slide) for slide in slides[:: len(slides) // 32 + 1]]
-        lengths += [buffer.regions_seen // buffer.seen for buffer in self.buffers.values()]
+        lengths += [buffer.regions_seen // buffer.seen for buffer in replayed.values()]
         self.typical_regions = float(np.mean(lengths or [1]))
 
-    def draw(self, index: int, regions: int, rng: np.random.Generator) -> Bag:
-        """Some regions of one of the stage's slides or, for a network that pools, just their mean."""
-        if not self.pools:
-            return self._loader.sample(self.slides[index], lambda length: pick(length, regions, rng), self.device)
+    def draw(self, chosen: Sequence[int], regions: int, rng: np.random.Generator) -> list[Bag]:
+        """Some regions of each of these slides or, for a network that pools, just their mean."""
+        if self.pools:
+            return list(map(self._mean, chosen))
+        slides = [self.slides[index] for index in chosen]
+        return self._loader.samples(slides, lambda length: pick(length, regions, rng), self.device)
+
+    def _mean(self, index: int) -> Bag:
         if index not in self._means:
             self._means[index] = Bag(self._loader.bag(self.slides[index]).regions.mean(0, keepdim=True)).to(self.device)
         return self._means[index]
 
     @property
     def numbers(self) -> int:
-        stored = sum(buffer.regions.numel() + buffer.patches.numel() for buffer in self.buffers.values()) // 2
         variation = self.plan.population.variation.values() if self.plan.population else ()
         scatter = sum(part.slides.directions.numel() + part.regions.directions.numel() for part in variation)
-        return stored + scatter + 2 * sum(parameter.numel() for parameter in self.learner.parameters())
+        return self._stored + scatter + 2 * sum(parameter.numel() for parameter in self.learner.parameters())

@@ -12,7 +12,16 @@ from fedslide.common.heads.protocol import Fitting, Head, Shots
 from fedslide.common.storage.tensor_records import TensorRecord
 from fedslide.common.sums.protocol import AnySum
 from fedslide.common.sums.scatter import Precision, Scatter
-from fedslide.common.sums.sketch import SKETCH_POWER, SKETCH_WIDTH, random_features, sketch_matrix, sketches_of
+from fedslide.common.sums.sketch import (
+    SKETCH_POWER,
+    SKETCH_WIDTH,
+    Directions,
+    check_directions,
+    fingerprint,
+    random_features,
+    sketch_matrix,
+    sketches_of,
+)
 from fedslide.common.sums.statistics import CohortStatistics
 
 # Every site is sent each model. With all of the scatter, a model would grow with the number of sites.
@@ -25,16 +34,16 @@ LEAST_ADAPTED_SHRINKAGE = 1.0
 
 
 class SketchMatrix(TensorRecord):
-    matrix: Tensor
+    matrix: Directions
 
 
-def _matrix(stage: Fitting) -> Tensor:
+def _matrix(stage: Fitting) -> Directions:
     return stage.once(SketchMatrix, lambda: SketchMatrix(matrix=sketch_matrix(stage.spec.width, stage.seed))).matrix
 
 
 class ClosedFormHead(Head):
-    kind, usual_share = "closed_form", 0.8
-    matrix: Tensor  # [D, 4096], the sketch's random directions
+    kind, usual_share, describes_apart = "closed_form", 0.8, True
+    matrix: Directions  # [D, 4096], the sketch's random directions
     moments: Moments
     weight: Tensor  # [classes, 4096]
     bias: Tensor  # [classes]
@@ -51,7 +60,7 @@ class ClosedFormHead(Head):
         return cls.solve(matrix, moments).to_share()
 
     @classmethod
-    def solve(cls, matrix: Tensor, moments: Moments, **fields: object) -> Self:
+    def solve(cls, matrix: Directions, moments: Moments, **fields: object) -> Self:
         """With an allowance for each class.
 
         A class mean carries the marks of the hospitals that it came from, and so lies further from a new hospital's
@@ -91,7 +100,7 @@ class ClosedFormHead(Head):
         return sketches_of(bags, self.matrix)
 
     def describer(self) -> bytes:
-        return self.matrix.cpu().numpy().tobytes()
+        return fingerprint(self.matrix)
 
     def scores(self, descriptors: Tensor) -> Tensor:
         return torch.addmm(self.bias, descriptors, self.weight.T) / SCALE
@@ -100,16 +109,19 @@ class ClosedFormHead(Head):
         means, device = descriptor ** (1 / SKETCH_POWER), self.matrix.device
         slopes = slopes / SCALE @ self.weight * SKETCH_POWER * descriptor / means.clamp_min(1e-30) / len(bag)
         pieces = random_features(bag.regions.to(device), self.matrix)
-        return torch.cat([features @ slopes.to(device) for features in pieces]).cpu() - means @ slopes
+        along = slopes.to(device)
+        return torch.cat([features @ along for features in pieces]).cpu() - means @ slopes
 
     def to(self, device: torch.device) -> Self:
         return self.replace(matrix=self.matrix.to(device))
 
     def fits(self, classes: int, features: int) -> bool:
-        found = [(part.dtype, *part.shape) for part in (self.matrix, self.weight, self.bias[:, None])]
-        return found == [
-            (torch.float32, *shape) for shape in ((features, SKETCH_WIDTH), (classes, SKETCH_WIDTH), (classes, 1))
-        ]
+        try:
+            check_directions(self.matrix, features)
+        except ValueError:
+            return False
+        found = [(part.dtype, *part.shape) for part in (self.weight, self.bias)]
+        return found == [(torch.float32, classes, SKETCH_WIDTH), (torch.float32, classes)]
 
     def to_score(self) -> Self:
         scatter = self.moments.scatter
@@ -138,7 +150,7 @@ class ClosedFormHead(Head):
             else moments.noise.index_copy(0, labels, moments.noise[labels] * (1 - trust[:, 0]) ** 2)
         )
         adapted = self.solve(
-            self.matrix.cpu(),
+            self.matrix.to(torch.device("cpu")),
             moments.replace(
                 means=means,
                 scatter=scatter,

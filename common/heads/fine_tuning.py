@@ -10,8 +10,10 @@ from torch.nn.functional import cross_entropy
 from fedslide.common.bags import Stack
 from fedslide.common.heads.protocol import Shots
 from fedslide.common.networks.descent import Descent, flat_gradient
+from fedslide.common.networks.pace import threads_for, training_precision
 from fedslide.common.networks.sampling import pick, regions_per_bag
-from fedslide.common.networks.table import Network, threads_for
+from fedslide.common.networks.table import Network
+from fedslide.common.runtime.devices import sent
 from fedslide.common.settings import Settings
 
 HEAD_STIFFNESS = 0.1
@@ -48,7 +50,8 @@ def refitted_layer(weight: Tensor, bias: Tensor, shots: Shots) -> Tensor:
 def fine_tuned(network: Network, shots: Shots) -> Network:
     """A few steps on all of the network but any costly patch branch."""
     built, settings, rng = network.build().to(shots.device), Settings(), np.random.default_rng(0)
-    generator, labels = torch.Generator(shots.device).manual_seed(0), torch.tensor(shots.truth, device=shots.device)
+    generator, labels = torch.Generator(shots.device).manual_seed(0), torch.tensor(shots.truth)
+    balance = sent(1 / labels.bincount().float(), shots.device)
     for name, parameter in built.named_parameters():
         parameter.requires_grad_(not name.startswith("patch_branch"))
     parameters = [parameter for parameter in built.parameters() if parameter.requires_grad]
@@ -60,9 +63,9 @@ def fine_tuned(network: Network, shots: Shots) -> Network:
         chosen = rng.permutation(len(labels))[:BAGS_PER_STEP].tolist()
         bags = [bag.select(pick(len(bag), regions, rng)) for bag in (shots.bags[index]() for index in chosen)]
         stack = Stack.of(bags, shots.device).shifted(settings.slide_noise / network.architecture.gain, generator)
-        return flat_gradient(
-            cross_entropy(built(stack).logits, labels[chosen], 1 / labels.bincount().float()), parameters
-        )
+        with training_precision(network.architecture, shots.device):
+            logits = built(stack).logits
+        return flat_gradient(cross_entropy(logits.float(), sent(labels[chosen], shots.device), balance), parameters)
 
     with threads_for(network.architecture):
         ADAM.follow(vector, range(STEPS), gradient)

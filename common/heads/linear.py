@@ -27,6 +27,7 @@ PRIOR_IN_LOSS, PRIOR_AFTER = 0.1, 0.5
 
 class LinearHead(Head):
     kind, usual_share, budget_share = "linear", 1.0, 0.549
+    describes_apart = True
     weight: Tensor  # [classes, D]
     bias: Tensor
     priors: Tensor

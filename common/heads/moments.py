@@ -10,7 +10,7 @@ from fedslide.common.runtime.seeds import derive_seed
 from fedslide.common.settings import Settings
 from fedslide.common.storage.tensor_records import TensorRecord
 from fedslide.common.sums.scatter import Scatter
-from fedslide.common.sums.sketch import sketch
+from fedslide.common.sums.sketch import Directions, sketch
 from fedslide.common.sums.statistics import BatchStatistics, class_shares, counts_of, labels_of
 from fedslide.common.tasks.task import ClassName
 
@@ -45,7 +45,7 @@ def sum_moments(
     sites: Sequence[str],
     batches: Sequence[BatchStatistics],
     classes: Sequence[ClassName],
-    matrix: Tensor,
+    matrix: Directions,
     settings: Settings,
 ) -> Moments:
     """`sites` has each batch's. Everything rests on sums over batches, so their order changes nothing but rounding."""
@@ -81,7 +81,7 @@ def simulated_directions(
     classes: Sequence[ClassName],
     slide_means: Tensor,
     patients: Sequence[float],
-    matrix: Tensor,
+    matrix: Directions,
 ) -> Tensor:
     """The within-class scatter of stand-ins' sketches.
 

@@ -1,6 +1,5 @@
 """The heads that are a network and its last layer: trained in rounds, or set to class means or text prototypes."""
 
-import math
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Self
@@ -9,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, normalize
 
-from fedslide.common.bags import REGIONS_AT_ONCE, Bag, Stack
+from fedslide.common.bags import Bag, Stack, parts_of
 from fedslide.common.heads.fine_tuning import fine_tuned, refitted_layer
 from fedslide.common.heads.protocol import Fitting, Head, Shots
 from fedslide.common.networks.classifier import Classifier, Pass
 from fedslide.common.networks.inference import run_network
 from fedslide.common.networks.losses import TEMPERATURE
-from fedslide.common.networks.table import Network, build_network, class_of, threads_for
+from fedslide.common.networks.pace import threads_for
+from fedslide.common.networks.table import Network, build_network, class_of
+from fedslide.common.runtime.devices import sent
 
 LEAST_TUNED_SHARE = 0.35
 LAST_LAYER = ("head_weight", "head_bias")
@@ -44,15 +45,16 @@ class NetworkHead(Network, Head):
 
     def relevance(self, bag: Bag, descriptor: Tensor, slopes: Tensor) -> Tensor:
         """A long bag goes in random parts, which bounds the memory of the backward pass."""
-        device, found = self._built.head_weight.device, torch.zeros(len(bag))
+        device, found = self._built.head_weight.device, []
+        bag, slopes = bag.to(device), sent(slopes, device)
         order = torch.randperm(len(bag), generator=torch.Generator().manual_seed(0))
         with threads_for(self.architecture):
-            for rows in order.tensor_split(math.ceil(len(bag) / REGIONS_AT_ONCE)):
+            for rows in order.tensor_split(parts_of(len(bag))):
                 emphasis = torch.ones(1, len(rows), device=device, requires_grad=True)
                 logits = self._built(Stack.of([bag.select(rows)], device), Pass(emphasis=emphasis)).logits[0]
-                (slope,) = torch.autograd.grad(logits @ slopes.to(device), emphasis)
-                found[rows] = slope[0].cpu() * len(rows) / len(bag)
-        return found
+                (slope,) = torch.autograd.grad(logits @ slopes, emphasis)
+                found.append(slope[0] * (len(rows) / len(bag)))
+        return torch.cat(found).cpu()[order.argsort()]
 
     def fits(self, classes: int, features: int) -> bool:
         with torch.device("meta"):

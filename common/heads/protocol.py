@@ -98,6 +98,8 @@ class Head(Kinded):
     """Its weight among other heads, until validation patients say otherwise."""
     budget_share: ClassVar[float] = 0.1
     """Under noise, what its sums cost a patient, relative to the stage's other parts."""
+    describes_apart: ClassVar[bool] = False
+    """Whether a bag's descriptor is the same to the bit, whatever bags come with it. It is then worked out once."""
 
     @classmethod
     def sums(cls, stage: Fitting) -> Sequence[AnySum[Any]]:

@@ -1,6 +1,6 @@
 """Synthetic bags of any class at any centre, drawn from the federation's cohort statistics."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from fedslide.common.bags import Bag, scale_rows
+from fedslide.common.bags import Bag, EvenBags, scale_rows
 from fedslide.common.runtime.devices import sent
 from fedslide.common.sums.population import Population
 from fedslide.common.tasks.task import ClassName
@@ -43,27 +43,27 @@ class StandIns:
     def _rows_of(self, table: Tensor, rows: Sequence[int]) -> Tensor:
         return table.index_select(0, sent(torch.tensor(rows, dtype=torch.long), self._device))
 
-    def draw(self, rows: Sequence[int], regions: int, patches: int, generator: torch.Generator) -> list[Bag]:
+    def draw(self, rows: Sequence[int], regions: int, patches: int, generator: torch.Generator) -> Sequence[Bag]:
         """A slide mean, regions about it and patches about each region. `rows` are in order of task.
 
         With no regions, a bag is its slide mean alone.
         """
-        by_task = defaultdict(list)
-        for row in rows:
-            by_task[self._tasks[row]].append(row)
-        bags: list[Bag] = []
-        for task, of_task in by_task.items():
-            variation, count = self._population.variation[task], len(of_task)
-            slides = self._rows_of(self._population.means, of_task) + variation.slides.draw(count, generator)
-            if not regions:
-                bags += map(Bag, slides[:, None])
-                continue
-            drawn = scale_rows(
-                slides[:, None] + variation.regions.draw(count * regions, generator).view(count, regions, -1)
-            )
-            if patches and variation.patch_variance is not None:
-                noise = drawn.new_empty(count, regions, patches, drawn.shape[-1]).normal_(generator=generator)
-                bags += map(Bag, drawn, scale_rows(drawn[:, :, None] + noise * variation.patch_variance.sqrt()))
-            else:
-                bags += map(Bag, drawn)
-        return bags
+        if not rows:
+            return []
+        counts = Counter(self._tasks[row] for row in rows)
+        tasks = [(self._population.variation[task], count) for task, count in counts.items()]
+        slides = torch.cat([variation.slides.draw(count, generator) for variation, count in tasks])
+        slides = slides.add_(self._rows_of(self._population.means, rows))[:, None]
+        if not regions:
+            return EvenBags(slides)
+        offsets = torch.cat([variation.regions.draw(count * regions, generator) for variation, count in tasks])
+        drawn = scale_rows(offsets.view(len(rows), regions, -1).add_(slides))
+        variances = [variation.patch_variance for variation, count in tasks for _ in range(count)]
+        if not patches or all(variance is None for variance in variances):
+            return EvenBags(drawn)
+        spreads = torch.stack([torch.zeros_like(slides[0, 0]) if each is None else each for each in variances]).sqrt()
+        noise = drawn.new_empty(len(rows), regions, patches, drawn.shape[-1]).normal_(generator=generator)
+        bags = EvenBags(drawn, scale_rows(noise.mul_(spreads[:, None, None]).add_(drawn[:, :, None]), out=noise))
+        if all(variance is not None for variance in variances):
+            return bags
+        return [Bag(bag.regions) if variance is None else bag for bag, variance in zip(bags, variances, strict=True)]

@@ -1,7 +1,6 @@
 """The part of a training step that needs no real slides. A site adds its own, and the coordinator has none."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -16,8 +15,9 @@ from fedslide.common.methods.stand_ins import StandIns
 from fedslide.common.networks.classifier import Output, Pass
 from fedslide.common.networks.descent import flat_gradient
 from fedslide.common.networks.learner import Learner
+from fedslide.common.networks.pace import training_precision
 from fedslide.common.networks.sampling import pick
-from fedslide.common.runtime.devices import sent, trains_in_bfloat16
+from fedslide.common.runtime.devices import sent
 from fedslide.common.settings import Settings
 
 
@@ -105,9 +105,9 @@ class StandInStep:
 
     def forward(self, *examples: Examples, described: int = 0, asynchronous: bool = False) -> Sequence[Output]:
         device = self._device
-        stack = Stack.of([bag for part in examples for bag in part.bags], device)
+        stack = Stack.joined([part.bags for part in examples], device)
         stack = stack.shifted(self.settings.slide_noise / self.network.architecture.gain, self._state.generator)
-        with torch.autocast(device.type, torch.bfloat16) if trains_in_bfloat16(device) else nullcontext():
+        with training_precision(self.network.architecture, device):
             output = self.network(stack, Pass(described, self.settings.patch_gradient_share, asynchronous))
         sizes = [len(part.bags) for part in examples]
         return [Output(*part) for part in zip(*(field.float().split(sizes) for field in output), strict=True)]

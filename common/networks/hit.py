@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedslide.common.bags import REGIONS_AT_ONCE, Stack
+from fedslide.common.bags import Stack, parts_of
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.networks.classifier import PLAIN, Architecture, Classifier, Output, Pass
 from fedslide.common.networks.losses import cross_scale_loss
@@ -38,21 +38,35 @@ class Layer(nn.Module):
     ) -> Tensor:
         """Attend over `tokens [B, N, width]`, and compute only the first `leading` of the outputs."""
         normed = self.attention_norm(tokens)
-        keys, values = self.key_value(normed).unflatten(-1, (2, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        if emphasis is not None:
-            values = values * functional.pad(emphasis, (1, 0), value=1)[:, None, :, None]
-        if leading is not None:
-            tokens, normed = tokens[:, :leading], normed[:, :leading].contiguous()
-        queries = self.query(normed).unflatten(-1, (HEADS, -1)).transpose(1, 2)
-        tokens = tokens.add(self.merge(_attend(queries, keys, values, mask).transpose(1, 2).flatten(2)))
+        emphasis = None if emphasis is None else functional.pad(emphasis, (1, 0), value=1)
+        asking = normed if leading is None else normed[:, :leading].contiguous()
+        queries = self.query(asking).unflatten(-1, (HEADS, -1))
+        are_few = 3 * asking.shape[1] <= min(normed.shape[1:])
+        attended = (self._for_few if are_few else self._for_many)(queries, normed, mask, emphasis)
+        tokens = (tokens if leading is None else tokens[:, :leading]).add(self.merge(attended.flatten(2)))
         return tokens.add(self.mlp(tokens))
+
+    def _for_many(self, queries: Tensor, normed: Tensor, mask: Tensor | None, emphasis: Tensor | None) -> Tensor:
+        keys, values = self.key_value(normed).unflatten(-1, (2, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        values = values if emphasis is None else values * emphasis[:, None, :, None]
+        return _attend(queries.transpose(1, 2), keys, values, mask).transpose(1, 2)
+
+    def _for_few(self, queries: Tensor, normed: Tensor, mask: Tensor | None, emphasis: Tensor | None) -> Tensor:
+        """The same, with the maps to keys and values applied once for each query, and not once for each token."""
+        bags, asked, _, size = queries.shape
+        to_keys, to_values = self.key_value.weight.view(2, HEADS, size, -1)
+        sought = queries.flatten(0, 1).transpose(0, 1) @ to_keys
+        scores = sought.transpose(0, 1).reshape(bags, asked * HEADS, -1) @ normed.mT * size**-0.5
+        shares = (scores if mask is None else scores.where(mask[:, 0], -torch.inf)).softmax(-1)
+        found = (shares if emphasis is None else shares * emphasis[:, None]) @ normed
+        attended = torch.bmm(found.view(bags * asked, HEADS, -1).transpose(0, 1), to_values.mT)
+        return attended.transpose(0, 1).reshape_as(queries)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """In a long bag the class token still sees every region, and a region sees an even sample of the slide."""
-    tokens = queries.shape[2]
-    parts = math.ceil((tokens - 1) / REGIONS_AT_ONCE)
-    if parts <= 1 or mask is not None:
+    parts = parts_of(queries.shape[2] - 1)
+    if parts == 1 or mask is not None:
         return functional.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
     attended = torch.empty_like(queries)
     attended[:, :, :1] = functional.scaled_dot_product_attention(queries[:, :, :1], keys, values)

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from fedslide.common.bags import Bag, Stack, in_groups
 from fedslide.common.networks.classifier import Classifier, Output
-from fedslide.common.networks.table import threads_for
+from fedslide.common.networks.pace import threads_for
+from fedslide.common.runtime.devices import sent
 
 
 @torch.no_grad()
 def run_network(network: Classifier, bags: Iterable[Bag]) -> Output:
     """The output for whole bags, on the CPU."""
     with threads_for(network.architecture):
-        return _joined([_run_group(network, group) for group in in_groups(bags)])
+        output = _joined([_run_group(network, group) for group in in_groups(bags)])
+    return Output(*(field.cpu() for field in output))
 
 
 def _run_group(network: Classifier, bags: Sequence[Bag]) -> Output:
@@ -22,11 +24,12 @@ def _run_group(network: Classifier, bags: Sequence[Bag]) -> Output:
     order = torch.tensor([len(bag) for bag in bags]).argsort(stable=True)
     device = network.head_weight.device
     output = _joined([network(Stack.of([bags[i] for i in part.tolist()], device)) for part in order.split(16)])
-    return Output(*(field[order.argsort()] for field in output))
+    places = sent(order.argsort(), device)
+    return Output(*(field[places] for field in output))
 
 
 def _joined(outputs: Sequence[Output]) -> Output:
-    return Output(*(torch.cat(field).cpu() for field in zip(*outputs, strict=True)))
+    return Output(*(torch.cat(field) for field in zip(*outputs, strict=True)))
 
 
 def embed(network: Classifier, bags: Iterable[Bag]) -> Tensor:

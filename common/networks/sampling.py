@@ -3,9 +3,8 @@
 import math
 
 import numpy as np
-import torch
 from numpy.random import Generator
-from torch import Tensor
+from numpy.typing import NDArray
 
 from fedslide.common.settings import Settings
 
@@ -16,7 +15,6 @@ def regions_per_bag(typical: float, settings: Settings) -> int:
     return max(1, math.ceil(min(wanted, settings.max_regions, typical)))
 
 
-def pick(available: int, count: int, rng: Generator, start: int = 0) -> Tensor:
+def pick(available: int, count: int, rng: Generator, start: int = 0) -> NDArray[np.int64]:
     """`count` indices in random order, which repeat only once all are used. Equal lengths need no padding."""
-    order = rng.permutation(available)
-    return torch.from_numpy(start + (order[:count] if count <= available else np.resize(order, count)))
+    return start + rng.permutation(available).take(np.arange(count), mode="wrap")

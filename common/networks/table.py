@@ -1,10 +1,7 @@
 """The kinds of network, and a network's weights as a record."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from fedslide.common.encoders.feature_spec import FeatureSpec
@@ -15,7 +12,6 @@ from fedslide.common.runtime.errors import installed
 from fedslide.common.storage.tensor_records import TensorRecord
 
 NETWORKS: dict[str, type[Classifier]] = {"hit": HIT, "projector": Projector, "pooling": MeanPooling}
-SMALL_NETWORK = 140**2
 
 
 def class_of(kind: str) -> type[Classifier]:
@@ -44,18 +40,3 @@ class Network(TensorRecord):
         network = build_network(self.architecture, len(self.weights["head_bias"]))
         network.load_state_dict(self.weights)
         return network
-
-
-@contextmanager
-def threads_for(architecture: Architecture) -> Iterator[None]:
-    """A small network gains nothing from threads, and on one thread its result does not depend on the core count."""
-    before = torch.get_num_threads()
-    is_small = (
-        class_of(architecture.kind).needs_only_the_mean
-        or architecture.width**2 * (1 + architecture.patches) <= SMALL_NETWORK
-    )
-    torch.set_num_threads(1 if is_small else before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -62,6 +62,17 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     )
 
 
+def received(tensor: Tensor) -> Tensor:
+    """The tensor on the CPU. A plain copy from a GPU would keep a core busy for as long as it waits."""
+    copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(blocking=True)).synchronize()
+    return copy
+
+
 @cache
-def trains_in_bfloat16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Elsewhere it is emulated, and slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fedslide.common.storage.tensor_records import TensorRecord, check_tensor
 
+SOLVED_EXACTLY, SPARE_DIRECTIONS, POWER_STEPS = 512, 16, 3
+
 
 class Scatter(TensorRecord):
     """A sum of outer products over `count` patients: `directions.T @ directions + remainder * I`."""
@@ -19,30 +21,20 @@ class Scatter(TensorRecord):
     @classmethod
     def cut(cls, residuals: Tensor, rank: int, count: int) -> Self:
         """Keep the leading `rank` directions of `residuals.T @ residuals`, and spread the rest evenly."""
-        residuals = residuals.double()
-        rows, width = residuals.shape
-        if rank and rows > width:
-            return cls.of_products(residuals.T @ residuals, rank, count)
-        directions = residuals[:0]
-        if rank := min(rank, rows):
-            directions = torch.linalg.eigh(residuals @ residuals.T).eigenvectors[:, rows - rank :].T @ residuals
-        return cls._keeping(directions, float(residuals.norm()) ** 2, count)
-
-    @classmethod
-    def of_products(cls, products: Tensor, rank: int, count: int) -> Self:
-        """The same, from the `[D, D]` sum of outer products."""
-        directions = products[:0]
-        if rank:
-            values, vectors = torch.linalg.eigh(products)
-            directions = (vectors * values.clamp_min(0).sqrt()).T[-rank:]
-        return cls._keeping(directions, float(products.trace()), count)
-
-    @classmethod
-    def _keeping(cls, directions: Tensor, total: float, count: int) -> Self:
-        # The solver's signs are arbitrary. Fixing them makes the result repeatable, and free of patients' order.
-        if directions.numel():
+        total = energy(residuals)
+        if min(residuals.shape) > max(SOLVED_EXACTLY, 4 * (rank + SPARE_DIRECTIONS)) and rank:
+            residuals = _projected(residuals, rank + SPARE_DIRECTIONS)
+        (rows, width), directions = residuals.shape, residuals[:0]
+        if rank := min(rank, rows, width):
+            residuals = residuals.double()
+            if rows > width:
+                values, vectors = torch.linalg.eigh(residuals.T @ residuals)
+                directions = (vectors * values.clamp_min(0).sqrt()).T[-rank:]
+            else:
+                directions = torch.linalg.eigh(residuals @ residuals.T).eigenvectors[:, -rank:].T @ residuals
+            # The solver's signs are arbitrary. Fixing them makes the result repeatable, and free of patients' order.
             directions *= directions.gather(1, directions.abs().argmax(1, keepdim=True)).sign()
-        remainder = (total - float(directions.square().sum())) / max(directions.shape[1], 1)
+        remainder = (total - float(directions.square().sum())) / max(width, 1)
         return cls(directions=directions.float(), remainder=max(remainder, 0.0), count=count)
 
     @classmethod
@@ -63,7 +55,7 @@ class Scatter(TensorRecord):
     @property
     def mean_variance(self) -> float:
         """Of one patient, along an average direction."""
-        return (float(self.directions.double().square().sum(0).mean().nan_to_num()) + self.remainder) / self.count
+        return (energy(self.directions) / max(self.directions.shape[1], 1) + self.remainder) / self.count
 
     def leading(self, rank: int) -> "Scatter":
         """With orthogonal directions, which do not depend on the order that it was summed in."""
@@ -76,6 +68,22 @@ class Scatter(TensorRecord):
         along = self.directions.new_empty(count, rank).normal_(generator=generator)
         around = self.directions.new_empty(count, width).normal_(generator=generator)
         return around.addmm_(along, self.directions, alpha=self.count**-0.5, beta=(self.remainder / self.count) ** 0.5)
+
+
+def energy(rows: Tensor) -> float:
+    """The sum of all the squares."""
+    return float(torch.linalg.vector_norm(rows, dim=1).double().square().sum())
+
+
+def _projected(rows: Tensor, count: int) -> Tensor:
+    """`count` rows with nearly the same leading directions, by subspace iteration (Halko et al., 2011).
+
+    `torch.svd_lowrank` would draw from the global generator, and on whichever side is shorter.
+    """
+    found = torch.randn(count, rows.shape[1], generator=torch.Generator().manual_seed(0), dtype=rows.dtype)
+    for _ in range(POWER_STEPS):
+        found = torch.linalg.qr(rows @ found.T).Q.T @ rows
+    return found
 
 
 class Precision:

@@ -1,5 +1,6 @@
 """Cohort statistics: what a site tells the coordinator, once, about each batch's frozen features."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +11,7 @@ from fedslide.common.storage.tensor_records import TensorRecord, check_tensor
 from fedslide.common.sums.batches import Offer
 from fedslide.common.sums.protocol import AnySum, Expected, Over
 from fedslide.common.sums.scatter import Scatter
-from fedslide.common.sums.sketch import SKETCH_WIDTH
+from fedslide.common.sums.sketch import SKETCH_WIDTH, Directions, check_directions
 from fedslide.common.tasks.task import ClassName
 
 LEAST_VARIATION = 0.1
@@ -36,16 +37,11 @@ class CohortStatistics(AnySum[BatchStatistics]):
     """A site cuts its scatter down to its own leading directions, so one patient's part in it has no bound."""
 
     kind, over = "statistics", Over.BATCH
-    sketch_matrix: Tensor
+    sketch_matrix: Directions
     """`[D, 4096]`, or `[D, 0]` where there is no use for sketches."""
 
     def check_request(self, features: int) -> None:
-        check_tensor(
-            "the sketch's matrix", self.sketch_matrix, features, SKETCH_WIDTH * bool(self.sketch_matrix.numel())
-        )
-        # Long directions would single patients out.
-        if ((self.sketch_matrix.norm(dim=0) - 1).abs() > 1e-2).any():
-            raise ValueError("the sketch's directions are not of unit length")
+        check_directions(self.sketch_matrix, features, SKETCH_WIDTH * bool(math.prod(self.sketch_matrix.shape)))
 
     def screen(self, subtotals: Sequence[BatchStatistics], expected: Expected) -> None:
         width, sketch_width = self.sketch_matrix.shape

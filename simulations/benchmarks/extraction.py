@@ -11,7 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,12 +23,15 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedslide.client.extraction.bag_folder import BagFolder, Source
 from fedslide.client.extraction.pipeline import Pipeline
+from fedslide.client.extraction.readers import ReaderProcesses, Readers
 from fedslide.client.slides.layout import lay_out
+from fedslide.client.slides.regions import Order
 from fedslide.client.slides.scan import Scan
 from fedslide.common.encoders.loading import load_image_model
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.encoders.tilings import TILINGS
 from fedslide.common.runtime.devices import choose_device, usable_cores
+from fedslide.common.runtime.threads import overlapped
 from fedslide.simulations.benchmarks.harness import parser_for
 from fedslide.simulations.synthetic.slides import Look, Stain, draw_texture, tissue_painter, write_slide
 
@@ -86,10 +90,30 @@ def compare_reading(path: Path) -> str:
     return f"{ours:.0f} against {theirs:.0f} patches a CPU second: {ours / theirs:.1f}x"
 
 
-def our_rate(path: Path, warm_up: Path, recipe: Recipe, device: torch.device, scratch: Path) -> float:
+def compare_readers(path: Path) -> str:
+    """The processes that feed a GPU, and the threads that feed a CPU."""
+    found = []
+    with Scan(path) as scan:
+        layout = lay_out(scan, TILINGS["regions"])
+        orders = [Order(path, None, "", [layout.cutting(region)], None) for region in layout.regions] * 4
+
+        def read(readers: Readers) -> int:
+            def one(order: Order) -> int:
+                return 17 * sum(readers.read(order, scan, np.empty((1, 1024, 1024, 3), np.uint8)))
+
+            return sum(overlapped(one, orders, readers.count))
+
+        for name, kind in (("processes", ReaderProcesses), ("threads", Readers)):
+            one, two = (max(rate(partial(read, readers)) for _ in range(3)) for readers in map(kind, (1, 2)))
+            found.append(f"two {name} {two:.0f} images a second, one {one:.0f}: {two / one:.2f}x")
+    return "; ".join(found)
+
+
+def our_rate(paths: Sequence[Path], warm_up: Path, recipe: Recipe, device: torch.device, scratch: Path) -> float:
     pipeline = Pipeline(recipe, BagFolder(scratch / recipe.digest, recipe.origin), [device])
     pipeline.run([Source("warm-up", warm_up)])
-    return rate(lambda: 17 * pipeline.run([Source("timed", path)])[0].regions)
+    sources = [Source(f"timed-{number}", path) for number, path in enumerate(paths)]
+    return rate(lambda: 17 * sum(outcome.regions for outcome in pipeline.run(sources)))
 
 
 @torch.inference_mode()
@@ -116,7 +140,7 @@ def peak_megabytes(path: Path, out: Path) -> float:
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("parts", nargs="*", default=["reading", "resnet50", "dinov2-small", "memory"])
+    parser.add_argument("parts", nargs="*", default=["reading", "readers", "resnet50", "dinov2-small", "memory"])
     parser.add_argument("--lazyslide", metavar="PYTHON", help="the Python of an environment that has LazySlide")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--radius", type=int, default=5000, help="of the tissue that is encoded, in pixels")
@@ -132,6 +156,9 @@ def main() -> None:
                         f"Reading, {name}:",
                         compare_reading(make_slide(scratch / "read.svs", 24_000, 9000, downsamples, seed)),
                     )
+            elif part == "readers":
+                slide = make_slide(scratch / "read.svs", 24_000, 9000, PYRAMIDS["without one"], seed)
+                print("Readers:", compare_readers(slide))
             elif part == "memory":
                 # The first run on a machine also exports the encoder, which takes more memory than any slide.
                 peak_megabytes(make_slide(scratch / "small.svs", 2000, 900, (1,), seed), scratch / "first")
@@ -141,7 +168,7 @@ def main() -> None:
             else:
                 slide = make_slide(scratch / "encode.svs", 20_000, arguments.radius, PYRAMIDS["without one"], seed)
                 warm_up, recipe = make_slide(scratch / "small.svs", 2000, 900, (1,), seed), Recipe.choose(part)
-                ours = our_rate(slide, warm_up, recipe, device, scratch)
+                ours = our_rate([slide], warm_up, recipe, device, scratch)
                 rates = dict(
                     zip(("baseline", "bare encoder"), baseline_and_bare_rates(slide, recipe, device), strict=True)
                 )

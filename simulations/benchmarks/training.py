@@ -103,15 +103,12 @@ def ours(
     return run
 
 
-def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("--device", default="auto")
-    device = choose_device(parser.parse_args().device)
+def compare(device: torch.device) -> None:
     shapes = (REGIONS, FEATURES), (REGIONS, PATCHES, FEATURES)
     bags = [Bag(*(scale_rows(torch.randn(shape)) for shape in shapes)) for _ in range(SLIDES)]
     prototypes, scale = normalize(torch.randn(20, FEATURES)), 1 if device.type == "cpu" else 20
     versions = {
-        "plain": plain(bags, prototypes, device, 4 * scale),
+        "plain": plain([bag.to(device) for bag in bags], prototypes, device, 4 * scale),
         "fedslide": ours(bags, prototypes, device, scale, SETTINGS.patch_gradient_share),
         "fedslide, with every region's gradient": ours(bags, prototypes, device, scale, 1),
     }
@@ -123,6 +120,12 @@ def main() -> None:
     print(f"{device}, {torch.get_num_threads()} threads")
     for name, rate in best.items():
         print(f"{name}: {rate:.2f} slides a second, {rate / best['plain']:.2f}x")
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--device", default="auto")
+    compare(choose_device(parser.parse_args().device))
 
 
 if __name__ == "__main__":

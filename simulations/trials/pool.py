@@ -14,11 +14,13 @@ from filelock import FileLock, Timeout
 from joblib import Parallel, delayed
 
 from fedslide.client.cohorts.cache import Cache
+from fedslide.common.networks.pace import is_small
 from fedslide.common.output.progress import progress
 from fedslide.common.runtime.devices import usable_cores
 from fedslide.simulations.trials.trial import Models, Trial, TrialOutcome, run_trial
 
 MAX_DEFAULT_JOBS = 8
+GPU_BYTES_OF_A_SMALL_TRIAL = 2 << 30
 
 
 def run_trials(
@@ -27,7 +29,7 @@ def run_trials(
     """Each trial's index and outcome, as they come. joblib shares out the cores, and needs no `__main__` guard."""
     if not trials:
         return
-    jobs = jobs or (len(devices) if devices[0].type == "cuda" else min(usable_cores(), MAX_DEFAULT_JOBS))
+    jobs = jobs or _default_jobs(trials, devices)
     seats = [devices[seat % len(devices)] for seat in range(min(jobs, len(trials)))]
     receiver, sender = Pipe(duplex=False)
     with receiver, sender, tempfile.TemporaryDirectory() as locks, progress("Training", len(trials)) as advance:
@@ -47,10 +49,21 @@ def run_trials(
             follower.join()
 
 
+def _default_jobs(trials: Sequence[Trial], devices: Sequence[torch.device]) -> int:
+    """A large network fills a GPU. A small one leaves it idle between launches, and those of others fit in."""
+    if devices[0].type != "cuda":
+        return min(usable_cores(), MAX_DEFAULT_JOBS)
+    if not all(is_small(trial.architecture) for trial in trials):
+        return len(devices)
+    memory = min(torch.cuda.get_device_properties(device).total_memory for device in devices)
+    each = min(usable_cores() // len(devices), MAX_DEFAULT_JOBS, int(memory) // GPU_BYTES_OF_A_SMALL_TRIAL)
+    return max(1, each) * len(devices)
+
+
 @lru_cache(maxsize=1)
-def _cache_of(run: str) -> Cache:
+def _cache_of(run: str, neighbours: int) -> Cache:
     """A worker's trials share their bags. The next run's do not, because the files may have changed."""
-    return Cache()
+    return Cache(gpu_users=neighbours)
 
 
 def _run(
@@ -59,5 +72,5 @@ def _run(
     """There are as many seats as workers, so one is free."""
     for seat, device in cycle(enumerate(seats)):
         with suppress(Timeout), FileLock(Path(locks, str(seat)), timeout=0):
-            return index, *run_trial(trial, device, _cache_of(locks), sender.send)
+            return index, *run_trial(trial, device, _cache_of(locks, seats.count(device)), sender.send)
     raise AssertionError("a pool has at least one seat")

@@ -17,8 +17,9 @@ from fedslide.client.privacy.budget import spending
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.heads.linear import ROUNDS
 from fedslide.common.model import Model
+from fedslide.common.networks.classifier import Architecture
 from fedslide.common.networks.learner import Learner
-from fedslide.common.networks.table import class_of
+from fedslide.common.networks.table import architecture_for, class_of
 from fedslide.common.privacy.accountant import epsilon_of
 from fedslide.common.questions.scores import NEVER
 from fedslide.common.runtime.errors import InputError
@@ -51,6 +52,10 @@ class Trial:
     policy: Policy
     epsilon: float | None = None
     with_homes: bool = False
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_for(self.variant.method().network, self.spec, self.federation.settings.width)
 
 
 class TrialOutcome(TensorRecord):

@@ -15,8 +15,8 @@ from fedslide.common.methods.step import RoundState, StandInStep
 from fedslide.common.networks.descent import Descent
 from fedslide.common.networks.inference import run_network
 from fedslide.common.networks.learner import Learner
+from fedslide.common.networks.pace import threads_for
 from fedslide.common.networks.schedule import learning_rate
-from fedslide.common.networks.table import threads_for
 from fedslide.common.privacy.clipping import clipped_total
 from fedslide.common.settings import Settings
 from fedslide.common.sums.gradients import BIAS_INPUT, EmbeddingGradient

@@ -17,13 +17,13 @@ from helpers import CPU, head_scores, load_cohort, write_csv
 
 
 def test_rows_of_a_large_bag_are_the_same_from_the_disk_as_from_memory(tmp_path):
-    path, rows, rng = tmp_path / "a.h5", torch.tensor([4000, 7, 7, 0]), np.random.default_rng(0)
+    path, rows, rng = tmp_path / "a.h5", np.array([4000, 7, 7, 0]), np.random.default_rng(0)
     with h5py.File(path, "w") as file:
         file["features"], file["patch_features"] = rng.normal(size=(5000, 32)), rng.normal(size=(5000, 4, 32))
     small, large, expected = Cache(1), Cache(64), read_bag(path).bag.select(rows)
     for cache in (small, large):
         assert cache.length(str(path)) == 5000
-        found = cache.sample(str(path), lambda _: rows, CPU)
+        (found,) = cache.samples([str(path)], lambda _: rows, CPU)
         assert torch.equal(found.regions, expected.regions) and torch.equal(found.patches, expected.patches)
     assert small.bytes_held == 0 < large.bytes_held
 
@@ -71,4 +71,4 @@ def test_a_trident_folder_with_a_spreadsheet_is_a_cohort_unless_it_mixes_encoder
 
 def test_one_embedding_saved_with_its_whole_table_is_still_one_row(tmp_path):
     torch.save(torch.randn(3000, 512)[7], tmp_path / "a.pt")
-    assert Cache(1).sample(str(tmp_path / "a.pt"), lambda n: torch.arange(n), CPU).regions.shape == (1, 512)
+    assert Cache(1).samples([str(tmp_path / "a.pt")], np.arange, CPU)[0].regions.shape == (1, 512)

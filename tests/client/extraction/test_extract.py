@@ -17,6 +17,7 @@ from fedslide import InputError
 from fedslide.client.cohorts.bag_files import read_bag, read_rows
 from fedslide.client.cohorts.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, one_file_each, parts_of
 from fedslide.client.extraction.job import Job
+from fedslide.client.extraction.readers import ReaderProcesses
 from fedslide.common.encoders.feature_spec import Origin
 from fedslide.common.encoders.loading import load_image_model
 from fedslide.common.encoders.recipe import Recipe
@@ -317,3 +318,14 @@ def test_declared_and_undeclared_bags_do_not_match(cohort, model_file, tmp_path)
 def test_a_model_file_cannot_choose_code_or_a_path(encoder, complaint):
     with pytest.raises(InputError, match=complaint):
         Recipe.matching(Origin(encoder=encoder, tiling="regions"), None)
+
+
+def test_reader_processes_give_the_bags_that_threads_do(slides, tmp_path, monkeypatch):
+    blob_slide(slides / "good.svs")
+    corrupt_tiles(blob_slide(slides / "scratched.svs", (4096, 4096), downsamples=(1, 4)), [6 * 16 + 6])
+    threads = fedslide.extract(slides, tmp_path / "threads", macenko=True, **QUICK_ENCODER)
+    monkeypatch.setattr("fedslide.client.extraction.pipeline.readers_for", lambda _: ReaderProcesses(2))
+    assert fedslide.extract(slides, tmp_path / "processes", macenko=True, **QUICK_ENCODER) == threads
+    assert "dropped" in threads[1].reason
+    for name in ("good.h5", "scratched.h5"):
+        assert torch.equal(*(read_bag(tmp_path / kind / name).bag.patches for kind in ("threads", "processes")))

@@ -55,7 +55,8 @@ def test_a_step_in_bfloat16_is_close_to_one_in_float32(patched, monkeypatch):
 
     monkeypatch.setattr(Descent, "take_step", recorded)
     for half in (False, True):
-        monkeypatch.setattr("fedslide.common.methods.step.trains_in_bfloat16", lambda _, half=half: half)
+        monkeypatch.setattr("fedslide.common.networks.pace.SMALL_NETWORK", 0)
+        monkeypatch.setattr("fedslide.common.networks.pace.has_bfloat16", lambda _, half=half: half)
         teach(new_federation(rounds=1, min_steps=1, bags_per_step=32), *patched, ["nsclc"])
     assert 0.99 < torch.cosine_similarity(*gradients, dim=0) < 1
 

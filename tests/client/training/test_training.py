@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from fedslide.client.batches.records import Batch
+from fedslide.client.cohorts.cache import Cache
 from fedslide.client.cohorts.loader import BagLoader
 from fedslide.client.exchange.statistics import describe
-from fedslide.client.training.sampling import ReplaySource, replay_schedule, schedule
+from fedslide.client.training.sampling import BufferedRegions, ReplaySource, replay_schedule, schedule
 from fedslide.common.bags import Bag, scale_rows
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.heads.moments import simulated_directions
@@ -50,20 +51,19 @@ def test_a_large_class_does_not_starve_a_small_one():
 
 
 def test_pseudo_slides():
-    (buffer,) = restock([], offered(A, 30), 1000)
-    rng = np.random.default_rng(0)
-    bag, target = ReplaySource(buffer, CPU).mixed_slide(range(4), 8, rng)
-    assert len(bag.regions.unique()) > 4
-    assert target[0] == pytest.approx(float(bag.regions.mean()))
-    bag, _ = ReplaySource(buffer, CPU).remembered_slide(range(8, 12), 8, rng)
-    assert (len(bag), len(bag.regions.unique()), bag.patches.shape) == (8, 1, (8, 4, 2))
+    before, buffer = restock([], [*offered(B, 3), *offered(A, 30)], 1000)
+    rng, source, table = np.random.default_rng(0), ReplaySource(buffer, 12), BufferedRegions([before, buffer], CPU)
+    rows = [source.mixed_slide(source.patients[0][0], 8, rng), source.remembered_slide(source.patients[29][0], 8, rng)]
+    (mixed, remembered), targets = table.pseudo_slides(np.array(rows))
+    assert np.min(rows) >= len(before) == 12
+    assert len(mixed.regions.unique()) > 4
+    assert targets[0, 0] == pytest.approx(float(mixed.regions.mean()))
+    assert (len(remembered), remembered.regions.unique().tolist(), remembered.patches.shape) == (8, [29], (8, 4, 2))
 
 
 @pytest.mark.parametrize(("steps", "each"), [(1, 1), (4, 16)])
 def test_a_replayed_class_has_enough_patients_in_every_round(steps, each):
-    replay_sources = {
-        n: ReplaySource(s, CPU) for n, s in enumerate(restock([], [*offered(A, 5), *offered(B, 200)], 6600))
-    }
+    replay_sources = {n: ReplaySource(s) for n, s in enumerate(restock([], [*offered(A, 5), *offered(B, 200)], 6600))}
     for seed in range(30):
         replays = replay_schedule(replay_sources, np.array([0.1, 0.9]), steps, each, 5, np.random.default_rng(seed))
         drawn = {replay for step in replays for replay in step}
@@ -88,7 +88,7 @@ def statistics(patients, label="LUAD", offset=0.0, slides_of_first=1, **policy):
     batch = Batch(number=1, task="nsclc", spec=FeatureSpec(width=8, patches=4), training=slides, validation=())
     return describe(
         batch,
-        BagLoader(SimpleNamespace(bag=lambda path: bags[path.removeprefix("./")])),
+        BagLoader(SimpleNamespace(results=Cache(), bag=lambda path: bags[path.removeprefix("./")])),
         sketch_matrix(8, 0),
         Policy(**policy),
     )

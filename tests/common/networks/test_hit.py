@@ -115,6 +115,6 @@ def test_a_long_bag_attends_in_parts_and_every_region_still_counts(monkeypatch):
     assert torch.equal(in_parts[0], run_network(hit, [Bag(rows)]).logits[0])
     rows.requires_grad_()
     assert torch.autograd.grad(hit(Stack(rows[None])).logits.sum(), rows)[0].any(1).all()
-    monkeypatch.setattr("fedslide.common.networks.hit.REGIONS_AT_ONCE", 2500)
+    monkeypatch.setattr("fedslide.common.bags.LONG_BAG", 2500)
     exact = run_network(hit, [Bag(rows)]).logits[0]
     assert 0 < (in_parts[0] - exact).norm() < 0.01 * exact.norm()

@@ -1,12 +1,13 @@
 import pytest
 import torch
 
+from fedslide.common.bags import scale_rows
 from fedslide.common.heads import moments as summing
 from fedslide.common.heads.closed_form import ClosedFormHead
 from fedslide.common.heads.moments import Moments
 from fedslide.common.settings import Settings
 from fedslide.common.sums.scatter import Scatter
-from fedslide.common.sums.sketch import sketch, sketch_matrix
+from fedslide.common.sums.sketch import check_directions, sketch, sketch_matrix
 from fedslide.common.sums.statistics import BatchStatistics
 from fedslide.common.tasks.task import ClassName
 
@@ -22,7 +23,34 @@ def test_sketch_by_hand():
 
 @pytest.mark.parametrize("width", [3, 192, 2560])
 def test_the_sketch_matrix_has_unit_columns(width):
-    torch.testing.assert_close(sketch_matrix(width, 0).norm(dim=0), torch.ones(4096))
+    torch.testing.assert_close((torch.eye(width) @ sketch_matrix(width, 0)).norm(dim=0), torch.ones(4096))
+
+
+@pytest.mark.parametrize("width", [1000, 1024, 5000])
+def test_a_factored_sketch_compares_bags_as_a_dense_one_does(width):
+    generator = torch.Generator().manual_seed(0)
+    # A few features hold most of the variance, as in real ones.
+    spreads = torch.rand(width, generator=generator) ** 8
+    bags = scale_rows(
+        (torch.randn(30, 1, width, generator=generator) * torch.linspace(0, 2, 30)[:, None, None] + 1) * spreads
+    )
+    factored = sketch_matrix(width, 0)
+    check_directions(factored, width)
+    gaussian = torch.nn.functional.normalize(torch.randn(width, 4096, generator=generator), dim=0)
+    ours, theirs = (torch.pdist(sketch(bags, matrix)) for matrix in (factored, gaussian))
+    assert (ours / theirs - 1).abs().max() < 0.1
+    with pytest.raises(ValueError, match="unit length"):
+        check_directions(factored.replace(rotation=2 * factored.rotation), width)
+
+
+def test_a_large_scatter_is_cut_nearly_as_an_exact_solver_would():
+    generator = torch.Generator().manual_seed(0)
+    residuals = torch.randn(900, 700, generator=generator) / torch.arange(1, 701) ** 0.7
+    found = Scatter.cut(residuals, 10, 900)
+    values = torch.linalg.svdvals(residuals)[:10].flip(0)
+    torch.testing.assert_close(found.directions.norm(dim=1), values, rtol=0.01, atol=0)
+    assert dense(found).trace() == pytest.approx(float(residuals.square().sum()), rel=1e-4)
+    torch.testing.assert_close(Scatter.cut(residuals.flip(0), 10, 900).directions, found.directions, atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("padding", [0, 4])
