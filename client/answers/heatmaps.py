@@ -72,11 +72,7 @@ def _draw(geometry: Geometry, strength: NDArray[np.floating], top: list[int], sc
     size = max(1, round(bounds.width * scale)), max(1, round(bounds.height * scale))
     boxes = ((geometry.corners[:, None] + [[0], [geometry.side]] - bounds[:2]) * scale).round().clip(0).astype(int)
     # Regions may overlap, so each pixel takes the mean of those that cover it.
-    total, covers = np.zeros((2, size[1], size[0]), np.float32)
-    for ((left, upper), (right, lower)), value in zip(boxes.tolist(), strength.tolist(), strict=True):
-        window = slice(upper, max(lower, upper + 1)), slice(left, max(right, left + 1))
-        total[window] += value
-        covers[window] += 1
+    total, covers = (_covering(boxes, values, size) for values in (strength, np.ones_like(strength)))
     if scan:
         ground = cv2.resize(make_thumbnail(scan).pixels, size, interpolation=cv2.INTER_AREA)
     else:
@@ -92,6 +88,18 @@ def _draw(geometry: Geometry, strength: NDArray[np.floating], top: list[int], sc
     return picture
 
 
+def _covering(boxes: NDArray[np.int64], values: NDArray[np.floating], size: tuple[int, int]) -> NDArray[np.float32]:
+    """For each pixel, the sum of the values of the boxes that cover it. A box is at least one pixel."""
+    (left, upper), (right, lower) = (
+        boxes[:, 0].clip(max=size).T,
+        np.maximum(boxes[:, 1], boxes[:, 0] + 1).clip(max=size).T,
+    )
+    changes = np.zeros((size[1] + 1, size[0] + 1))
+    for rows, columns, sign in ((upper, left, 1), (upper, right, -1), (lower, left, -1), (lower, right, 1)):
+        np.add.at(changes, (rows, columns), sign * values)
+    return cv2.integral(changes)[1:-1, 1:-1].astype(np.float32)
+
+
 def _crop(scan: Scan, geometry: Geometry, region: int) -> Pixels:
     x, y = geometry.corners[region]
     try:
@@ -103,25 +111,29 @@ def _crop(scan: Scan, geometry: Geometry, region: int) -> Pixels:
 def _geojson(
     geometry: Geometry, relevance: NDArray[np.float32], strength: NDArray[np.floating], top: list[int], answer: str
 ) -> str:
-    """Every region is a detection, and the top ones are annotations too."""
+    """Every region is a detection, and the top ones are annotations too.
 
-    square = geometry.side * np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
-    rings, values = (geometry.corners[:, None] - geometry.origin + square).round(1).tolist(), relevance.tolist()
-
-    def feature(region: int, **properties: object) -> dict[str, object]:
-        return {
-            "type": "Feature",
-            "geometry": {"type": "Polygon", "coordinates": [rings[region]]},
-            "properties": {**properties, "measurements": {"relevance": float(f"{values[region]:.4g}")}},
-        }
-
+    Numbers go straight into the text, since nested lists for tens of thousands of regions take most of a second.
+    """
+    near = geometry.corners - geometry.origin
+    edges = (list(map(repr, edge)) for edge in np.hstack([near, near + geometry.side]).round(1).T.tolist())
+    outlines = [
+        '{"type": "Feature", "geometry": {"type": "Polygon", "coordinates": '
+        f"[[[{left}, {upper}], [{right}, {upper}], [{right}, {lower}], [{left}, {lower}], [{left}, {upper}]]]}}, "
+        f'"properties": {{"measurements": {{"relevance": {value:.4g}}}, '
+        for left, upper, right, lower, value in zip(*edges, relevance.tolist(), strict=True)
+    ]
     hues = np.where(strength[:, None] > 0, FOR, AGAINST)
     colours = (NEUTRAL + np.abs(strength)[:, None] * (hues - NEUTRAL)).astype(int)
-    features = [feature(region, objectType="detection", color=colour) for region, colour in enumerate(colours.tolist())]
-    features += [
-        feature(region, objectType="annotation", name=f"Top {rank} for {answer}") for rank, region in enumerate(top, 1)
+    features = [
+        f'{outline}"objectType": "detection", "color": [{red}, {green}, {blue}]}}}}'
+        for outline, red, green, blue in zip(outlines, *colours.T.tolist(), strict=True)
     ]
-    return json.dumps({"type": "FeatureCollection", "features": features})
+    features += [
+        f'{outlines[region]}"objectType": "annotation", "name": {json.dumps(f"Top {rank} for {answer}")}}}}}'
+        for rank, region in enumerate(top, 1)
+    ]
+    return f'{{"type": "FeatureCollection", "features": [{", ".join(features)}]}}'
 
 
 def _write_png(path: Path, picture: Pixels) -> None:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from fedslide.client.cohorts.apart import Apart
@@ -132,6 +131,7 @@ def _solved(own: _Own, matrix: Directions, classes: Sequence[ClassName]) -> Home
 
 def _weights(scores: Tensor, labels: Tensor, shares: Tensor, usual: Sequence[float], doubt: float) -> Tensor:
     """For `scores [heads, slides, classes]`, by least log-loss."""
+    from scipy.optimize import minimize  # Half a second, which `predict` with a model file need not pay.
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         weights = torch.tensor(values, requires_grad=True)

@@ -5,8 +5,15 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 S = TypeVar("S")
+
+
+class AdamState(NamedTuple):
+    first: Tensor
+    second: Tensor
+    steps: Tensor
 
 
 class Descent(NamedTuple):
@@ -20,14 +27,30 @@ class Descent(NamedTuple):
 
     def follow(self, vector: Tensor, steps: Iterable[S], gradient: Callable[[S], Tensor]) -> None:
         """The parameters are views of `vector`, so that the optimiser's step is one operation."""
-        optimiser = torch.optim.AdamW([vector], self.rate, weight_decay=self.weight_decay, eps=self.epsilon, fused=True)
+        state = AdamState(torch.zeros_like(vector), torch.zeros_like(vector), vector.new_zeros(()))
         for step in steps:
-            self.take_step(gradient, step, vector, optimiser)
+            self.take_step(gradient, step, vector, state)
 
-    def take_step(self, gradient: Callable[[S], Tensor], step: S, vector: Tensor, optimiser: torch.optim.AdamW) -> None:
+    def take_step(self, gradient: Callable[[S], Tensor], step: S, vector: Tensor, state: AdamState) -> None:
         slope = gradient(step)
-        vector.grad = slope.mul_((self.longest_gradient / slope.norm()).clamp_max(1))
-        optimiser.step()
+        slope.mul_((self.longest_gradient / slope.norm()).clamp_max(1))
+        # The function, because the class imports PyTorch's compiler, which takes seconds.
+        adamw(
+            [vector],
+            [slope],
+            [state.first],
+            [state.second],
+            [],
+            [state.steps],
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self.rate,
+            weight_decay=self.weight_decay,
+            eps=self.epsilon,
+            maximize=False,
+        )
 
 
 def flat_gradient(loss: Tensor, parameters: Sequence[nn.Parameter]) -> Tensor:

@@ -15,7 +15,7 @@ from fedslide.common.storage.tensor_records import TensorRecord, check_tensor
 
 SKETCH_WIDTH = 4096
 SKETCH_POWER = 0.2
-ROWS_AT_ONCE_ON_CPU, ROWS_AT_ONCE_ON_GPU = 256, 8192
+ROWS_AT_ONCE_ON_CPU, ROWS_AT_ONCE_ON_GPU = 128, 8192
 WIDEST_DENSE, GROUPS = 768, 32
 
 

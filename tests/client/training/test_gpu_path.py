@@ -34,7 +34,6 @@ def test_a_step_reads_nothing_back_and_mixes_no_devices(patched, method, monkeyp
         with monkeypatch.context() as patch, pytest.raises(InterruptedError):
             patch.setattr(Descent, "take_step", one_step_on_meta)
             patch.setattr(torch, "Generator", lambda *_: generator())
-            patch.setattr(torch.optim, "AdamW", lambda *_, **__: None)
             local.train_round(data, ALL_METHODS[method], request.weights, 1, 0)
         site.device = CPU
 
@@ -49,9 +48,9 @@ def test_a_step_reads_nothing_back_and_mixes_no_devices(patched, method, monkeyp
 def test_a_step_in_bfloat16_is_close_to_one_in_float32(patched, monkeypatch):
     gradients, take_step = [], Descent.take_step
 
-    def recorded(descent, gradient, step, vector, optimiser):
-        take_step(descent, gradient, step, vector, optimiser)
-        gradients.append(vector.grad)
+    def recorded(descent, gradient, step, *rest):
+        gradients.append(gradient(step))
+        take_step(descent, lambda _: gradients[-1], step, *rest)
 
     monkeypatch.setattr(Descent, "take_step", recorded)
     for half in (False, True):
