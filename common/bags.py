@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -102,7 +102,7 @@ class Stack:
 
     @classmethod
     def joined(cls, sources: Sequence[Sequence[Bag]], device: torch.device) -> Self:
-        """As `of` all their bags. Sources that are alike, as they usually are, are never taken apart."""
+        """A copy of all their bags. Sources that are alike, as they usually are, are never taken apart."""
         stacks = [cls.of(bags, device) for bags in sources if bags]
         is_ragged = any(stack.present is not None or stack.with_patches is not None for stack in stacks)
         if is_ragged or len({(stack.regions.shape[1], stack.patches is None) for stack in stacks}) > 1:
@@ -110,16 +110,13 @@ class Stack:
         grids = [stack.patches for stack in stacks if stack.patches is not None]
         return cls(torch.cat([stack.regions for stack in stacks]), torch.cat(grids) if grids else None)
 
-    def shifted(self, spread: float, generator: torch.Generator) -> "Stack":
-        """One random shift for all of a bag's rows, as a change of stain or scanner would give."""
-        if not spread:
-            return self
-        shift = self.regions.new_empty(len(self.regions), 1, self.regions.shape[2]).normal_(
-            0, spread, generator=generator
-        )
-        return replace(
-            self, regions=self.regions + shift, patches=None if self.patches is None else self.patches + shift[:, None]
-        )
+    def shift(self, spread: float, generator: torch.Generator) -> None:
+        """In place: one random shift for all of a bag's rows, as a change of stain or scanner would give."""
+        if spread:
+            shift = self.regions.new_empty(len(self.regions), 1, self.regions.shape[2])
+            self.regions.add_(shift.normal_(0, spread, generator=generator))
+            if self.patches is not None:
+                self.patches.add_(shift[:, None])
 
 
 def in_groups(bags: Iterable[Bag]) -> Iterator[list[Bag]]:

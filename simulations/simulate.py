@@ -29,7 +29,7 @@ from fedslide.simulations.studies.study import Reading, Study, open_study
 from fedslide.simulations.studies.text_side import prepare_text
 from fedslide.simulations.studies.timeline import ONE_SITE, Moment, Timeline, at_one_site
 from fedslide.simulations.studies.variants import POOLED, Variant, read_variants
-from fedslide.simulations.trials.pool import run_trials
+from fedslide.simulations.trials.pool import devices_for, run_trials
 from fedslide.simulations.trials.saved_runs import SavedRuns, bag_digests, code_digest, digest_of
 from fedslide.simulations.trials.trial import Trial, TrialOutcome
 
@@ -70,7 +70,8 @@ def simulate(
     `epsilon` gives every site that privacy budget. Without it, no noise is added.
     Runs that `out` already holds, from the same code, settings and data, are not run again.
     """
-    plan, devices, out = Scenario.load(str(scenario)), all_devices(device), Path(out)
+    plan, out = Scenario.load(str(scenario)), Path(out)
+    all_devices(device)  # A wrong name is refused before any work.
     if jobs is not None and jobs < 1:
         raise InputError("--jobs must be 1 or more.")
     entries = [methods] if isinstance(methods, str) else list(methods)
@@ -95,7 +96,7 @@ def simulate(
             if variant.name not in not_run
         }
         trials = _trials(study, federations, tuning, seed, plan.file.policy, epsilon)
-        bags, code = bag_digests(study.slides), code_digest()
+        bags, code, devices = bag_digests(study.slides), code_digest(), devices_for(trials, device)
         outcomes = _run(trials, SavedRuns(out, bags, study.digests, [code, devices[0].type]), devices, jobs)
 
     runs: dict[str, list[tuple[Trial, TrialOutcome]]] = {variant.name: [] for variant in federations}

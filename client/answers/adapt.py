@@ -14,8 +14,9 @@ from fedslide.client.extraction.extract import with_bags
 from fedslide.client.home.adaptation import adapted
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.model import Model
+from fedslide.common.networks.pace import is_small
 from fedslide.common.output.progress import progress
-from fedslide.common.runtime.devices import choose_devices
+from fedslide.common.runtime.devices import TO_ANSWER, choose_devices, suited_to
 from fedslide.common.runtime.errors import InputError, refuse
 from fedslide.common.storage.files import check_writable, make_folder
 
@@ -48,6 +49,8 @@ def adapt(
         refuse([f"{outcome.reason} Mend it, or remove its row." for outcome in left_out])
     digests: dict[str, str] = {}
     check_features(cohort.folder, check_bags(slides, features_from, digests=digests), release)
+    if not release.network or is_small(release.network.architecture):
+        chosen_device = choose_devices(suited_to(device, (slide.path for slide in slides), TO_ANSWER))[0]
     with progress("Adapting"):
         result = adapted(release, slides, Cache().bag, chosen_device)
     make_folder(out.parent)

@@ -94,7 +94,13 @@ class TorchRuntime:
     def __call__(self, images: Tensor) -> Tensor:
         """An audit takes a few of a batch's images, and other lanes do not wait for it."""
         way = self._ways[0]
-        features = self._run(images, way)
+        try:
+            features = self._run(images, way)
+        except RuntimeError:
+            if way.weights == torch.float32:
+                raise
+            self._drop(way)  # Some models make fp32 tensors of their own.
+            return self(images)
         if way is self._exact:
             return features
         is_finite = bool(features.isfinite().all())

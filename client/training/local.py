@@ -67,7 +67,10 @@ def train_round(data: TrainingSet, method: Method, weights: Tensor, round_number
     settings, learner, rng = data.plan.settings, data.learner, np.random.default_rng(seed)
     received = weights.to(data.device)
     learner.load_vector(vector := received.clone())
-    regions, generator = regions_per_bag(data.typical_regions, settings), torch.Generator(data.device)
+    regions, generator = (
+        regions_per_bag(data.typical_regions, settings, data.plan.architecture),
+        torch.Generator(data.device),
+    )
     state = RoundState(received, vector, list(learner.parameters()), regions, rng, generator.manual_seed(seed))
     chosen = schedule(len(data.slides), data.plan.sites, settings, rng)
     replays = replay_schedule(

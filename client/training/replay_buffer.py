@@ -19,6 +19,9 @@ from fedslide.common.storage.store import Store
 from fedslide.common.storage.tensor_records import TensorRecord
 from fedslide.common.tasks.task import ClassName
 
+# Half a gigabyte. Only very wide features with patches would pass it.
+MOST_NUMBERS = 1 << 28
+
 
 class ReplayBuffer:
     def __init__(self, store: Store, site: str, loader: BagLoader) -> None:
@@ -44,6 +47,8 @@ class ReplayBuffer:
     def restocked(
         self, buffer: Buffer, batches: Sequence[Batch], scorer: Scorer, capacity: int, seed: int
     ) -> list[ClassBuffer]:
+        if network := scorer.model.network:
+            capacity = min(capacity, MOST_NUMBERS // network.architecture.numbers_of_a_region)
         return buffer.restock(self._store.all(ClassBuffer), self._offered(batches, scorer, seed), capacity)
 
     def put(self, buffers: Iterable[ClassBuffer]) -> None:

@@ -57,12 +57,16 @@ def fine_tuned(network: Network, shots: Shots) -> Network:
     parameters = [parameter for parameter in built.parameters() if parameter.requires_grad]
     nn.utils.vector_to_parameters(vector := nn.utils.parameters_to_vector(parameters).detach(), parameters)
     typical = float(np.mean([len(load()) for load in shots.bags]))
-    regions = min(regions_per_bag(typical, settings), max(1, ROWS_PER_BAG // (1 + network.architecture.patches)))
+    regions = min(
+        regions_per_bag(typical, settings, network.architecture),
+        max(1, ROWS_PER_BAG // (1 + network.architecture.patches)),
+    )
 
     def gradient(_: int) -> Tensor:
         chosen = rng.permutation(len(labels))[:BAGS_PER_STEP].tolist()
         bags = [bag.select(pick(len(bag), regions, rng)) for bag in (shots.bags[index]() for index in chosen)]
-        stack = Stack.of(bags, shots.device).shifted(settings.slide_noise / network.architecture.gain, generator)
+        stack = Stack.of(bags, shots.device)
+        stack.shift(settings.slide_noise / network.architecture.gain, generator)
         with training_precision(network.architecture, shots.device):
             logits = built(stack).logits
         return flat_gradient(cross_entropy(logits.float(), sent(labels[chosen], shots.device), balance), parameters)

@@ -17,6 +17,7 @@ from fedslide.common.tasks.task import ClassName
 
 MAX_WIDTH = 384
 MIN_WIDTH = 32
+LAST_LAYER = ("head_weight", "head_bias")
 
 
 class Architecture(Record):
@@ -27,6 +28,10 @@ class Architecture(Record):
     centre: tuple[float, ...] = ()
     gain: float = Field(default=1, gt=0)
     """Features that hardly vary enter as `(rows - centre) * gain`."""
+
+    @property
+    def numbers_of_a_region(self) -> int:
+        return self.features * (1 + self.patches)
 
 
 class Pass(NamedTuple):
@@ -57,6 +62,8 @@ class Classifier(nn.Module):
 
     needs_only_the_mean: ClassVar[bool] = False
     """A bag's mean row gives what the bag would, so training samples no regions."""
+    never_waits: ClassVar[bool] = False
+    """Its pass reads no value back and draws nothing at random, so a GPU can record it and replay it."""
 
     def __init__(self, architecture: Architecture, classes: int) -> None:
         super().__init__()

@@ -7,7 +7,6 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from fedslide.client.cohorts.cache import Cache
@@ -18,7 +17,6 @@ from fedslide.common.networks.inference import embed
 from fedslide.common.output.pages import render_page
 from fedslide.common.output.progress import progress
 from fedslide.common.questions.scores import mean_of
-from fedslide.common.runtime.devices import all_devices
 from fedslide.common.runtime.errors import InputError
 from fedslide.common.settings import Settings
 from fedslide.common.storage.files import check_writable, make_folder, write_file, write_table
@@ -32,7 +30,7 @@ from fedslide.simulations.studies.scenario import Scenario
 from fedslide.simulations.studies.study import Reading, Study, open_study
 from fedslide.simulations.studies.timeline import Moment, at_one_site
 from fedslide.simulations.studies.variants import Variant
-from fedslide.simulations.trials.pool import run_trials
+from fedslide.simulations.trials.pool import devices_for, run_trials
 from fedslide.simulations.trials.trial import EVERYONE, NOTHING_LEAVES, Trial
 
 SHOTS = (0, 2, 4, 6, 8, 10)
@@ -45,7 +43,7 @@ class Bench:
 
     centres: list[str]
     policy: Policy
-    devices: list[torch.device]
+    device: str
     jobs: int | None
     settings: Settings
 
@@ -78,7 +76,7 @@ def study_centres(
             raise InputError(
                 "This study needs slides from two centres or more. Add a site column, or name one with --site-column."
             )
-        bench = Bench(centres, plan.file.policy, all_devices(device), jobs, settings)
+        bench = Bench(centres, plan.file.policy, device, jobs, settings)
         variants = {"simpleshot": (study, "simpleshot")}
         if study.from_pixels:
             with open_study(plan, replace(reading, macenko=True), seed, device) as normalised:
@@ -121,7 +119,7 @@ def _transfer(
     scores: dict[tuple[str, str], dict[str, list[float | None]]] = {row: defaultdict(list) for row in rows}
     detections, cache = defaultdict(list), Cache()
     embeddings: Embeddings = {}
-    for index, outcome, models in sorted(run_trials(trials, bench.devices, bench.jobs)):
+    for index, outcome, models in sorted(run_trials(trials, devices_for(trials, bench.device), bench.jobs)):
         (name, group), trial = rows[index], trials[index]
         for tested, centres in groups.items():
             scores[name, group][tested].append(bacc_at(centres, trial.test, outcome.predictions))
@@ -151,7 +149,7 @@ def _few_shot(bench: Bench, study: Study, seeds: Sequence[int]) -> list[FewShotP
             trials.append(bench.trial(study, "scda" if shots else "simpleshot", fold, training, seed))
             points.append((centre, shots))
     scores: dict[tuple[str, int], tuple[list[float], list[float]]] = {point: ([], []) for point in points}
-    for index, outcome, _ in sorted(run_trials(trials, bench.devices, bench.jobs)):
+    for index, outcome, _ in sorted(run_trials(trials, devices_for(trials, bench.device), bench.jobs)):
         centre = points[index][0]
         for found, centres in zip(scores[points[index]], ({centre}, set(bench.centres) - {centre}), strict=True):
             if (score := bacc_at(centres, trials[index].test, outcome.predictions)) is not None:

@@ -16,7 +16,7 @@ from fedslide.client.home.refreshing import current_home
 from fedslide.client.privacy.budget import spending
 from fedslide.common.encoders.feature_spec import FeatureSpec
 from fedslide.common.heads.linear import ROUNDS
-from fedslide.common.model import Model
+from fedslide.common.model import Model, Network
 from fedslide.common.networks.classifier import Architecture
 from fedslide.common.networks.learner import Learner
 from fedslide.common.networks.table import architecture_for, class_of
@@ -55,7 +55,10 @@ class Trial:
 
     @property
     def architecture(self) -> Architecture:
-        return architecture_for(self.variant.method().network, self.spec, self.federation.settings.width)
+        """A method without a network weighs as little as mean pooling does."""
+        method = self.variant.method()
+        kind = method.network if any(issubclass(head, Network) for head in method.heads) else "pooling"
+        return architecture_for(kind, self.spec, self.federation.settings.width)
 
 
 class TrialOutcome(TensorRecord):

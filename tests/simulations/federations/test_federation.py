@@ -12,9 +12,11 @@ from torch.nn.functional import normalize
 from fedslide.client.batches.records import Batch
 from fedslide.client.cohorts.bag_files import read_bag
 from fedslide.common.exchange.flower_private import from_wire
+from fedslide.common.heads.closed_form import SketchMatrix
 from fedslide.common.methods.class_buffer import ClassBuffer
+from fedslide.common.model import Model
 from fedslide.common.networks.inference import embed
-from fedslide.common.sums.sketch import sketch
+from fedslide.common.sums.sketch import FactoredMatrix, sketch
 from fedslide.common.sums.statistics import BatchStatistics
 from fedslide.server.exchange.messenger import SitesLostError
 from fedslide.server.history.tensors import References
@@ -158,3 +160,13 @@ def test_bags_with_and_without_patches_train_together(tmp_path, device):
     bags = [read_bag(Path(slide.path))[0] for slide in slides]
     assert model.network.architecture.patches == 4
     torch.testing.assert_close(head_scores(model, bags, device), head_scores(model, bags), atol=1e-3, rtol=1e-3)
+
+
+def test_a_wide_federation_keeps_the_dense_sketch_that_it_began_with(tmp_path):
+    shape = Shape(sites=["A"], patients=8, regions=(2, 3), width=800)
+    slides, spec = load_cohort(generate_cohort(tmp_path, [LUNG, KIDNEY], shape))
+    federation, dense = new_federation("statistics"), torch.nn.functional.normalize(torch.randn(800, 4096), dim=0)
+    federation.store.put(SketchMatrix(matrix=dense))
+    assert torch.equal(teach(federation, slides, spec).heads[0].matrix, dense)
+    teach(new_federation("statistics"), slides, spec).save(tmp_path / "model.safetensors")
+    assert isinstance(Model.load(tmp_path / "model.safetensors").heads[0].matrix, FactoredMatrix)
