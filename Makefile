@@ -11,7 +11,9 @@ BENCHMARK := $(BIN)/python -m fedslide.simulations.benchmarks
 demo: $(READY)
 	$(BIN)/fedslide demo
 
+# The tests start hundreds of processes, and each would compile the source again where Python keeps no bytecode.
 test: $(READY)
+	$(BIN)/python -m compileall -q common client server simulations fedslide/cli
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)

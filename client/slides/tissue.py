@@ -23,6 +23,8 @@ LARGEST_HOLE_MM2 = 0.03
 FAT_CELL_MICRONS, FEWEST_CELLS_ACROSS = 128, 3
 # Of 255: how much more green than red a cell's walls take on average, and how dark a line JPEG alone may draw.
 FAINTEST_WALLS, COMPRESSION_NOISE = 0.2, 4
+# A sensor's noise is pink in some cells by chance.
+STANDARD_ERRORS = 2.5
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ def _fat(pixels: Pixels, explained: Mask, mpp: float) -> Mask:
     counted = ~morph(explained, cv2.MORPH_DILATE, 4, cv2.MORPH_RECT) & (cv2.max(red, green) > COMPRESSION_NOISE)
     walls = np.subtract(green, red, out=np.zeros(red.shape, np.float32), where=counted, dtype=np.float32)
     cells = [max(1, round(side * mpp / FAT_CELL_MICRONS)) for side in explained.shape[::-1]]
-    net = np.asarray(cv2.resize(walls, cells, interpolation=cv2.INTER_AREA) > FAINTEST_WALLS)
+    mean, square = (cv2.resize(each, cells, interpolation=cv2.INTER_AREA) for each in (walls, walls * walls))
+    net = np.asarray(mean > np.maximum(FAINTEST_WALLS, STANDARD_ERRORS * np.sqrt(square * mean.size / walls.size)))
     # A fat cell may be wider than a square, which then has no wall in it.
     net = morph(net, cv2.MORPH_CLOSE, FEWEST_CELLS_ACROSS - 1, cv2.MORPH_RECT)
     net = morph(np.pad(net, 1), cv2.MORPH_OPEN, FEWEST_CELLS_ACROSS - 1, cv2.MORPH_RECT)[1:-1, 1:-1]

@@ -20,7 +20,7 @@ WIDEST_DENSE, GROUPS = 768, 32
 
 
 class FactoredMatrix(TensorRecord):
-    """`[D, 4096]` unit directions as a product of two sparse factors, which is 25 times less work to apply.
+    """`[D, 4096]` unit directions as a product of two sparse factors, which is far less work to apply.
 
     A rotation deals each row out to orthogonal groups of features, and each group has directions of its own.
     """

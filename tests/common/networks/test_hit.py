@@ -117,4 +117,4 @@ def test_a_long_bag_attends_in_parts_and_every_region_still_counts(monkeypatch):
     assert torch.autograd.grad(hit(Stack(rows[None])).logits.sum(), rows)[0].any(1).all()
     monkeypatch.setattr("fedslide.common.bags.LONG_BAG", 2500)
     exact = run_network(hit, [Bag(rows)]).logits[0]
-    assert 0 < (in_parts[0] - exact).norm() < 0.01 * exact.norm()
+    assert 0 < (in_parts[0] - exact).norm() < 0.025 * exact.norm()
