@@ -11,7 +11,7 @@ from fedslide.client.cohorts.labels import resolve_labels
 from fedslide.client.cohorts.listing import is_bag
 from fedslide.client.cohorts.seen import Seen
 from fedslide.client.extraction.extract import with_bags
-from fedslide.client.home.adaptation import adapted
+from fedslide.client.home.adaptation import calibrated_at_home
 from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.model import Model
 from fedslide.common.networks.pace import is_small
@@ -51,9 +51,10 @@ def adapt(
     check_features(cohort.folder, check_bags(slides, features_from, digests=digests), release)
     if not release.network or is_small(release.network.architecture):
         chosen_device = choose_devices(suited_to(device, (slide.path for slide in slides), TO_ANSWER))[0]
+    seen = seen_by(Path(model))
     with progress("Adapting"):
-        result = adapted(release, slides, Cache().bag, chosen_device)
+        result = calibrated_at_home(release, slides, seen.has, Cache().bag, chosen_device)
     make_folder(out.parent)
     result.save(out)
-    seen_by(Path(model)).joined(Seen.of(slides, digests)).write_beside(out)
+    seen.joined(Seen.of(slides, digests)).write_beside(out)
     return result

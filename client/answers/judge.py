@@ -79,7 +79,11 @@ class Judge:
             known = f"the slides of {self._task.name}" if self._task else "all that the model has learned"
             reason = f"It is unlike {known}. Check the organ, the stain and the scan."
         elif verdict == "uncertain" and thresholds.least_probability > 1:
-            reason = f"No probability was {thresholds.stated_accuracy:.0%} accurate on validation patients."
+            reason = "Too few patients have checked this model for any answer to be sure."
+            if thresholds.stated_accuracy:
+                reason = (
+                    f"No probability was shown to be {thresholds.stated_accuracy:.0%} accurate on validation patients."
+                )
         elif verdict == "uncertain":
             reason = f"The probability is under {thresholds.least_probability:g}."
         answer = Answer(

@@ -9,21 +9,18 @@ from torch import Tensor
 
 from fedslide.client.cohorts.apart import Apart
 from fedslide.client.cohorts.loader import key_of
-from fedslide.client.cohorts.patients import patient_means, patient_weights
+from fedslide.client.cohorts.patients import patient_means
 from fedslide.client.cohorts.slide import Slide, patients_of
+from fedslide.client.home.calibration import Judged
 from fedslide.common.heads.moments import SCALE, Moments
 from fedslide.common.heads.partial import HomeHead
 from fedslide.common.model import Model
-from fedslide.common.release.calibration import fit_thresholds
 from fedslide.common.release.familiarity import TaskShape, distances
 from fedslide.common.release.fusion import Fusion
 from fedslide.common.release.scorer import Scorer
 from fedslide.common.runtime.seeds import derive_seed
-from fedslide.common.settings import Settings
-from fedslide.common.sums.protocol import Subtotal
 from fedslide.common.sums.scatter import Scatter
 from fedslide.common.sums.sketch import Directions, fingerprint, sketch_matrix, sketches_of
-from fedslide.common.sums.validation import tally_of
 from fedslide.common.tasks.task import ClassName
 
 FEWEST_PATIENTS, FOLDS = 20, 5
@@ -87,22 +84,19 @@ def home_model(
     # Noise keeps a release from fitting its own patients far better than others. Without it they are no guide at all.
     is_private = bool(release.privacy and release.privacy.complete)
     fair = torch.tensor([is_private or slide.patient not in taught for slide in own.slides])
-    judged, parts = own.where(fair), torch.stack([released, scores])[:, fair]
-    shares = patient_weights(judged.slides).sum(0).to_dense() if judged.slides else torch.zeros(0)
+    judged, parts = Judged(*own.where(fair)[:2]), torch.stack([released, scores])[:, fair]
     kept = AFTER_FLATTERY ** (len(order) / (len(order) + MIDDLING_SITE)) if is_private else 1
-    weights = _weights(parts, judged.labels, shares, [USUAL_WEIGHT] * 2, DOUBT) * torch.tensor([kept, 1])
-    weights *= _weights(torch.tensordot(weights, parts, 1)[None], judged.labels, shares, [1], 3 * DOUBT)
-    (of_release, of_home), outputs = weights.tolist(), torch.tensordot(weights, parts, 1).log_softmax(1)
-    tally = Subtotal(total=shares @ tally_of(outputs, judged.labels), patients=len(patients_of(judged.slides)))
-    settings = Settings(stated_accuracy=release.thresholds.stated_accuracy or Settings().stated_accuracy)
-    thresholds = fit_thresholds([tally], settings, has_shapes=False)
+    weights = judged.weights(parts, [USUAL_WEIGHT] * 2, DOUBT) * torch.tensor([kept, 1])
+    weights *= judged.weights(torch.tensordot(weights, parts, 1)[None], [1], 3 * DOUBT)
+    of_release, of_home = weights.tolist()
+    thresholds = judged.thresholds(torch.tensordot(weights, parts, 1).log_softmax(1), release.thresholds)
     return release.replace(
         heads=(*release.heads, solved(own).to_score()),
         fusion=Fusion.of([*(of_release * weight for weight in release.fusion.weights), of_home]),
         shapes=tuple(_at_home(shape, own.slides, apart) for shape in release.shapes)
         if release.privacy
         else release.shapes,
-        thresholds=thresholds.replace(greatest_distance=release.thresholds.greatest_distance),
+        thresholds=thresholds,
         calibrated=thresholds.stated_accuracy is not None,
         local=True,
     )
@@ -127,19 +121,6 @@ def _solved(own: _Own, matrix: Directions, classes: Sequence[ClassName]) -> Home
     held = {classes[row].task for row in rows}
     elsewhere = -torch.tensor([NEVER_SEEN if name.task in held else TASK_NEVER_SEEN for name in classes])
     return HomeHead.solve(matrix, moments, rows=tuple(rows), elsewhere=elsewhere)
-
-
-def _weights(scores: Tensor, labels: Tensor, shares: Tensor, usual: Sequence[float], doubt: float) -> Tensor:
-    """For `scores [heads, slides, classes]`, by least log-loss."""
-    from scipy.optimize import minimize  # Half a second, which `predict` with a model file need not pay.
-
-    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
-        weights = torch.tensor(values, requires_grad=True)
-        outputs = torch.tensordot(weights, scores.double(), 1).log_softmax(1)[torch.arange(len(labels)), labels]
-        loss = ((weights - torch.tensor(usual)) / doubt).square().sum() / 2 - shares.double() @ outputs
-        return float(loss.detach()), torch.autograd.grad(loss, weights)[0].numpy()
-
-    return torch.tensor(minimize(objective, usual, jac=True, bounds=[(1e-3, None)] * len(usual)).x).float()
 
 
 def _at_home(shape: TaskShape, slides: Sequence[Slide], apart: Apart) -> TaskShape:

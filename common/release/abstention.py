@@ -8,7 +8,7 @@ Verdict = Literal["ok", "uncertain", "unfamiliar"]
 
 
 class Thresholds(Record):
-    """The defaults serve where there are too few validation patients."""
+    """The defaults are for models from before there were thresholds, and for a distance that too few patients set."""
 
     least_probability: float = 0.8
     greatest_distance: float = 1.2

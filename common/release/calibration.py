@@ -26,6 +26,8 @@ LOWEST_THRESHOLD = 0.5
 # The furthest of fewer would be passed by over one known slide in twenty.
 PATIENTS_FOR_A_DISTANCE = 20
 NOTHING_IS_SURE = 1.01
+# No number of patients can show a stated accuracy of 100%.
+HIGHEST_TO_SHOW = 0.99
 
 
 def ways_to_share(usual: Fusion) -> list[tuple[float, ...]]:
@@ -66,17 +68,24 @@ def less_an_error(accuracy: float, patients: float) -> float:
     return (accuracy + 1 / (2 * patients) - error) / (1 + 1 / patients)
 
 
+def can_show(accuracy: float, patients: float) -> bool:
+    """Whether so many patients would bear that accuracy out, if they were all right. For 95% it takes 19."""
+    return patients > 0 and less_an_error(1, patients) >= min(accuracy, HIGHEST_TO_SHOW) - 1e-6
+
+
 def fit_thresholds(tallies: Sequence[Subtotal], settings: Settings, has_shapes: bool) -> Thresholds:
     patients, default = sum(tally.patients for tally in tallies), Thresholds()
     if patients < PATIENTS_TO_CALIBRATE:
-        return default
+        return default.replace(least_probability=NOTHING_IS_SURE)
     # Patients in each bin or a higher one.
     answers, right, far, *_ = (part.double().flip(0).cumsum(0).flip(0).tolist() for part in Tally.of(added_up(tallies)))
     # Of the thresholds that reach the stated accuracy, the lowest that does so by a standard error, or else the safest.
     assured = {
         edge: min(less_an_error(correct / count, count), settings.stated_accuracy)
         for edge, count, correct in zip(PROBABILITY_EDGES, answers, right, strict=True)
-        if edge >= LOWEST_THRESHOLD and count and correct >= settings.stated_accuracy * count - 1e-6
+        if edge >= LOWEST_THRESHOLD
+        and can_show(settings.stated_accuracy, count)
+        and correct >= settings.stated_accuracy * count - 1e-6
     }
     # A new slide is as likely as any validation patient to be the furthest, so it counts as one of them.
     allowed = settings.unfamiliar_share * (patients + 1) - 1

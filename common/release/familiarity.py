@@ -15,6 +15,11 @@ SHRINKAGE = 0.1
 MOST_DIRECTIONS = 128
 MOST_REGIONS = 256
 WITHIN_WEIGHT = 0.5
+# A bag is foreign if it has under this share of what a task's slides have in common, by so many standard deviations.
+LEAST_SHARED, STANDARD_DEVIATIONS = 0.3, 4.5
+# Against a usual squared distance. Features that were centred have less in common than this.
+LEAST_IN_COMMON = 0.1
+FOREIGN = 4.0
 
 
 class TaskShape(TensorRecord):
@@ -39,6 +44,14 @@ class TaskShape(TensorRecord):
     def unexplained(self, residuals: Tensor) -> Tensor:
         return residuals.square().sum(-1) - (residuals @ self.directions.T).square_().sum(-1)
 
+    def is_foreign(self, rows: Tensor) -> Tensor:
+        """Of bags' mean rows. Noise, or another encoder's features, can lie near a Gaussian that is vague enough."""
+        centre, usual = self.means.mean(0), math.exp(self.usual)
+        common = self.unexplained(centre)
+        shared = (self.unexplained(rows) + common - self.unexplained(rows - centre)) / 2
+        least = (LEAST_SHARED * common).minimum(common - STANDARD_DEVIATIONS * (common * usual / len(centre)).sqrt())
+        return (shared < least) & (common > LEAST_IN_COMMON * usual)
+
 
 def distances(shapes: Sequence[TaskShape], bags: Iterable[Bag]) -> Tensor:
     """`[B, tasks]`: a log, less a usual slide's, of the squared Mahalanobis distances of a bag's mean from the task's
@@ -58,5 +71,6 @@ def _of_group(shapes: Sequence[TaskShape], bags: Sequence[Bag]) -> Tensor:
     for shape in shapes:
         within = torch.zeros(len(bags)).index_add_(0, owners, shape.unexplained(residuals)) / sizes
         between = shape.unexplained(centres[:, None] - shape.means).amin(1)
-        found.append((WITHIN_WEIGHT * within + between).clamp_min(1e-9).log() - shape.usual)
+        far = (WITHIN_WEIGHT * within + between).clamp_min(1e-9).log() - shape.usual
+        found.append(far.where(~shape.is_foreign(centres), far.clamp_min(FOREIGN)))
     return torch.stack(found, 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedslide.common.privacy.clipping import Factors
 from fedslide.common.sums.protocol import ROUNDING, Over, Slides, Sum, task_columns
 
-FURTHEST = 2.0
+FURTHEST, FURTHEST_FROM_USUAL = 2.0, 0.6
 
 
 class Embeddings(Sum):
@@ -66,4 +66,21 @@ class TaskDistances(Sum):
         assert slides.candidate
         own = task_columns(slides, self.tasks)
         far = (own * torch.stack([slides.candidate.distances(task) for task in self.tasks], 1)).sum(1)
-        return [(own, torch.column_stack([torch.ones(len(own)), far.clamp(-FURTHEST, FURTHEST)]))]
+        return [(own, torch.column_stack(self._columns(far)))]
+
+    def _columns(self, far: Tensor) -> list[Tensor]:
+        return [torch.ones(len(far)), far.clamp(-FURTHEST, FURTHEST)]
+
+
+class TaskSpreads(TaskDistances):
+    """The distances again, with and without their signs. Their zero is now roughly known, so the bound is tighter."""
+
+    kind = "task spreads"
+
+    @property
+    def bound(self) -> float:
+        return math.sqrt(2) * FURTHEST_FROM_USUAL
+
+    def _columns(self, far: Tensor) -> list[Tensor]:
+        near = far.clamp(-FURTHEST_FROM_USUAL, FURTHEST_FROM_USUAL)
+        return [near, near.abs()]

@@ -38,6 +38,8 @@ class NoisedSums(TensorRecord):
     count_noise: float
     references: tuple[Tensor, ...] = ()
     usual_distances: tuple[float, ...] = ()
+    spread: Total | None = None
+    """Of all those patients: how far their distances are from the usual one."""
     by_class: dict[str, Tensor] = {}
     """The totals of the sums that heads have asked for, by kind."""
 

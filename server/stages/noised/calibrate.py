@@ -8,14 +8,15 @@ from fedslide.common.model import Model, Network
 from fedslide.common.release.calibration import PATIENTS_TO_CALIBRATE
 from fedslide.common.release.familiarity import TaskShape
 from fedslide.common.release.fusion import Fusion
-from fedslide.common.release.noised_calibration import fit_noised_thresholds, patients_in, stepped
+from fedslide.common.release.noised_calibration import fit_noised_thresholds, limit_of_familiarity, patients_in, stepped
 from fedslide.common.sums.checks import FusionSlopes, Sureness, Verdicts
-from fedslide.common.sums.references import Embeddings, TaskDistances
+from fedslide.common.sums.protocol import Total
+from fedslide.common.sums.references import Embeddings, TaskDistances, TaskSpreads
 from fedslide.common.sums.statistics import counts_of, labels_of
 from fedslide.server.history.records import TaskScore, Vouched
 from fedslide.server.history.tensors import NoisedSums
 from fedslide.server.stages.calibrate import with_usual_distance
-from fedslide.server.stages.noised.fit import DISTANCES_SHARE, REFERENCES_SHARE, NoisedStageFitting
+from fedslide.server.stages.noised.fit import DISTANCES_SHARE, REFERENCES_SHARE, SPREADS_SHARE, NoisedStageFitting
 from fedslide.server.stages.release_gate import regression
 
 FUSION_SHARE, SURENESS_SHARE, VERDICTS_SHARE = 0.3, 0.4, 0.3
@@ -32,7 +33,7 @@ class Calibrated(NamedTuple):
 
 def calibrate(fitting: NoisedStageFitting, candidate: Model) -> Calibrated:
     plan, total, sums = fitting.totals.plan, fitting.totals.total, _assessed(fitting, candidate)
-    shapes = tuple(_with_usual_distance(shape, fitting, sums) for shape in candidate.shapes)
+    shapes = _shapes(candidate, fitting, sums)
     weights = torch.tensor(
         [head.usual_share * (NETWORK_DISCOUNT if isinstance(head, Network) else 1) for head in candidate.heads]
     )
@@ -53,7 +54,12 @@ def calibrate(fitting: NoisedStageFitting, candidate: Model) -> Calibrated:
         if (patients := right + wrong) > 6 * verdicts.noise:
             scores[task] = TaskScore(patients=round(patients), accuracy=min(max(right / patients, 0), 1))
             worse += regression(task, lost, gained, patients, verdicts.noise) if task in gated else []
-    thresholds = fit_noised_thresholds(sureness, plan.settings.stated_accuracy)
+    spreads = [
+        (each.spread, int(counts_of(each.statistics).sum())) for each in (*fitting.earlier_sums, sums) if each.spread
+    ]
+    thresholds = fit_noised_thresholds(sureness, plan.settings.stated_accuracy).replace(
+        greatest_distance=limit_of_familiarity(spreads, plan.settings.unfamiliar_share)
+    )
     model = model.replace(thresholds=thresholds, calibrated=patients_in(sureness) >= PATIENTS_TO_CALIBRATE)
     return Calibrated(model, scores, worse, sums)
 
@@ -61,8 +67,16 @@ def calibrate(fitting: NoisedStageFitting, candidate: Model) -> Calibrated:
 def _assessed(fitting: NoisedStageFitting, candidate: Model) -> NoisedSums:
     """With the stage's own patients' distances from their tasks, and their PPGD references."""
     sums, total = fitting.own_sums, fitting.totals.total
-    far = total(TaskDistances(tasks=tuple(batch.task for batch in sums.statistics)), DISTANCES_SHARE, 0, candidate)
-    sums = sums.replace(usual_distances=tuple((far.values[:, 1] / far.values[:, 0].clamp_min(6 * far.noise)).tolist()))
+    tasks = tuple(batch.task for batch in sums.statistics)
+    far = total(TaskDistances(tasks=tasks), DISTANCES_SHARE, 0, candidate)
+    rough = far.values[:, 1] / far.values[:, 0].clamp_min(6 * far.noise)
+    shapes = _shapes(candidate, fitting, sums.replace(usual_distances=tuple(rough.tolist())))
+    spreads = total(TaskSpreads(tasks=tasks), SPREADS_SHARE, 0, candidate.replace(shapes=shapes))
+    moved = {ours.task: ours.usual - theirs.usual for ours, theirs in zip(shapes, candidate.shapes, strict=True)}
+    patients = torch.tensor([float(sum(batch.patients)) for batch in sums.statistics])
+    usual = torch.tensor([moved[task] for task in tasks]) + spreads.values[:, 0] / patients.clamp_min(6 * spreads.noise)
+    spread = Total(values=spreads.values[:, 1].sum(), noise=spreads.noise * len(tasks) ** 0.5)
+    sums = sums.replace(usual_distances=tuple(usual.tolist()), spread=spread)
     if not (fitting.checkpoint and candidate.network):
         return sums
     embeddings = total(Embeddings(width=candidate.network.architecture.width), REFERENCES_SHARE, 0, candidate)
@@ -73,6 +87,10 @@ def _assessed(fitting: NoisedStageFitting, candidate: Model) -> NoisedSums:
         rows = embeddings.values[labels_of([batch], candidate.classes)]
         references.append(rows * (is_clear / counts_of([batch]))[:, None])
     return sums.replace(references=tuple(references))
+
+
+def _shapes(candidate: Model, fitting: NoisedStageFitting, own: NoisedSums) -> tuple[TaskShape, ...]:
+    return tuple(_with_usual_distance(shape, fitting, own) for shape in candidate.shapes)
 
 
 def _with_usual_distance(shape: TaskShape, fitting: NoisedStageFitting, own: NoisedSums) -> TaskShape:

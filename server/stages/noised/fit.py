@@ -36,7 +36,7 @@ from fedslide.server.stages.train import starting_learner
 H = TypeVar("H", bound=Head)
 log = logging.getLogger(__name__)
 
-REFERENCES_SHARE, DISTANCES_SHARE = 0.01, 0.006
+REFERENCES_SHARE, DISTANCES_SHARE, SPREADS_SHARE = 0.01, 0.006, 0.012
 
 
 class NoisedStageFitting(StageFitting):
@@ -46,7 +46,7 @@ class NoisedStageFitting(StageFitting):
         super().__init__(Collector(plan, messenger), on_round)
         self._heads = plan.method.heads_under_noise()
         self._trains = NetworkHead in self._heads
-        declared = statistics.ALL_SHARES + DISTANCES_SHARE + REFERENCES_SHARE * self._trains
+        declared = statistics.ALL_SHARES + DISTANCES_SHARE + SPREADS_SHARE + REFERENCES_SHARE * self._trains
         self.totals = NoisedCollector(plan, messenger, declared + sum(head.budget_share for head in self._heads))
         self._exact = next((note.batches for note in plan.notes if not note.privacy), ())
         """The batches of the releases from before there was noise."""

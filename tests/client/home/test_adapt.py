@@ -80,3 +80,25 @@ def test_an_adapted_model_is_local_and_is_never_sent(release, hospital, tmp_path
         messages.Release(model=model, settings=Settings(), seed=0)
     with pytest.raises(InputError, match="adapted already"):
         fedslide.adapt(tmp_path / "local", hospital, tmp_path / "again")
+
+
+def test_an_adapted_model_is_sure_only_where_its_own_patients_bear_that_out(release, hospital, tmp_path):
+    rows = read_csv(hospital / "labels.csv")
+    test = [row for number, row in enumerate(rows) if number % 2]
+
+    def sure_answers(taught):
+        write_csv(hospital / "labels.csv", taught)
+        fedslide.adapt(release, hospital, tmp_path / "local")
+        answers = fedslide.predict(tmp_path / "local", [hospital / "features" / f"{r['slide_id']}.h5" for r in test])
+        return [a.predicted_label == row["label"] for a, row in zip(answers, test, strict=True) if a.status == "ok"]
+
+    assert not sure_answers(rows[::20])
+    right = sure_answers(rows[::2])
+    assert len(right) > len(test) / 4 and np.mean(right) > 0.9
+    labels = np.random.default_rng(0).permutation(len(rows[::2]))
+    assert not sure_answers(
+        [
+            row | {key: rows[2 * other][key] for key in ("task", "label")}
+            for row, other in zip(rows[::2], labels, strict=True)
+        ]
+    )

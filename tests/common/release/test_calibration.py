@@ -40,9 +40,9 @@ def test_one_lucky_patient_does_not_set_the_threshold():
 
 
 def test_thresholds_stay_safe_with_little_to_go_on():
-    assert fit_thresholds([tally({0.9: 9}, {0.9: 9}, {0: 9})], Settings(), True) == Thresholds()
-    perfect = fit_thresholds([tally({0.9: 12}, {0.9: 12}, {0: 12})], Settings(), True)
-    assert (perfect.least_probability, perfect.greatest_distance) == (0.5, Thresholds().greatest_distance)
+    for patients, verdict in ((9, "uncertain"), (18, "uncertain"), (19, "ok")):
+        perfect = fit_thresholds([tally({0.9: patients}, {0.9: patients}, {0: patients})], Settings(), True)
+        assert (perfect.verdict(1.0, 0), perfect.greatest_distance) == (verdict, Thresholds().greatest_distance)
     assert fit_thresholds([tally({0.98: 50}, {0.98: 30}, {0: 50})], Settings(), True).verdict(1.0, 0) == "uncertain"
 
 

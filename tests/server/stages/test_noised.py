@@ -8,10 +8,12 @@ from fedslide.client.cohorts.cache import Cache
 from fedslide.client.exchange.site import Site
 from fedslide.client.privacy.audit import read_audit
 from fedslide.client.privacy.budget import spending
+from fedslide.common.bags import Bag, scale_rows
 from fedslide.common.exchange import messages
 from fedslide.common.exchange.flower_private import from_wire
 from fedslide.common.model import Model
 from fedslide.common.privacy.accountant import budget_of
+from fedslide.common.release.familiarity import distances
 from fedslide.common.sums.batches import BatchName
 from fedslide.common.sums.statistics import BatchStatistics
 from fedslide.server.history import lineage, undoing
@@ -244,3 +246,20 @@ def test_a_class_that_is_added_later_is_learned(data):
     federation.store.put(KIDNEY, "rcc")
     model = federation.settle()
     assert len(model.batches) == 6 and model.patients[-1] > 10 and not federation.registries["West"].batch(2).slides
+
+
+def test_a_private_release_is_sure_of_no_noise_and_of_no_other_encoders_features(tmp_path):
+    slides, spec = load_cohort(
+        generate_cohort(tmp_path, [LUNG], Shape(sites="AB", patients=150, regions=(8, 12), width=48))
+    )
+    model = teach(new_federation("statistics", epsilon=8), slides, spec, ["nsclc"])
+    generator, known = torch.Generator().manual_seed(0), [Cache().bag(slide.path) for slide in slides[::5]]
+    rotation = torch.linalg.qr(torch.randn(48, 48, generator=generator)).Q
+    rotated = [Bag(bag.regions @ rotation) for bag in known]
+    noise = [Bag(scale_rows(torch.randn(10, 48, generator=generator))) for _ in range(50)]
+
+    def unfamiliar(bags):
+        return float((distances(model.shapes, bags) >= model.thresholds.greatest_distance).float().mean())
+
+    assert unfamiliar(rotated) == unfamiliar(noise) == 1
+    assert unfamiliar(known) < 0.1
