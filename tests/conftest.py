@@ -24,6 +24,8 @@ def _own_cache(tmp_path_factory):
     os.environ["FEDSLIDE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("counters"))
     # The tests' networks are too small for more threads to help.
+    # Beside the other worker, a command's idle threads would spin on the core that it needs.
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 

@@ -104,8 +104,9 @@ def test_simulate_with_its_sites_and_home_models(on_both, tmp_path, epsilon, wid
 
 def test_auto_leaves_small_work_to_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(devices, "MEGABYTES_FOR_A_GPU", 1)
     files = [tmp_path / "a.h5", tmp_path / "gone.h5", tmp_path / "b.h5"]
     for file in files[::2]:
         file.write_bytes(bytes(2**19))
-    assert [devices.suited_to("auto", files[:count], 1) for count in (2, 3)] == ["cpu", "auto"]
-    assert devices.suited_to("cuda", files[:1], 1) == "cuda"
+    assert [devices.suited_to("auto", files[:count]) for count in (2, 3)] == ["cpu", "auto"]
+    assert devices.suited_to("cuda", files[:1]) == "cuda"

@@ -16,7 +16,7 @@ from fedslide.common.encoders.recipe import Recipe
 from fedslide.common.model import Model
 from fedslide.common.networks.pace import is_small
 from fedslide.common.output.progress import progress
-from fedslide.common.runtime.devices import TO_ANSWER, choose_devices, suited_to
+from fedslide.common.runtime.devices import choose_devices, suited_to
 from fedslide.common.runtime.errors import InputError, refuse
 from fedslide.common.storage.files import check_writable, make_folder
 
@@ -50,7 +50,7 @@ def adapt(
     digests: dict[str, str] = {}
     check_features(cohort.folder, check_bags(slides, features_from, digests=digests), release)
     if not release.network or is_small(release.network.architecture):
-        chosen_device = choose_devices(suited_to(device, (slide.path for slide in slides), TO_ANSWER))[0]
+        chosen_device = choose_devices(suited_to(device, (slide.path for slide in slides)))[0]
     seen = seen_by(Path(model))
     with progress("Adapting"):
         result = calibrated_at_home(release, slides, seen.has, Cache().bag, chosen_device)

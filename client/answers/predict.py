@@ -13,7 +13,7 @@ from fedslide.client.cohorts.listing import BAG_SUFFIXES, SLIDE_SUFFIXES, Paths,
 from fedslide.client.extraction.bag_folder import Source
 from fedslide.common.encoders.tilings import check_mpp
 from fedslide.common.release.scorer import Scorer
-from fedslide.common.runtime.devices import TO_ANSWER, choose_devices, suited_to
+from fedslide.common.runtime.devices import choose_devices, suited_to
 from fedslide.common.runtime.errors import InputError
 from fedslide.common.storage.files import make_folder
 
@@ -42,7 +42,7 @@ def predict(
         raise InputError("The patients' answers are written to a folder. Give out too.")
     mpp = None if mpp is None else check_mpp(mpp, "--mpp")
     files = one_file_each(inputs, BAG_SUFFIXES + SLIDE_SUFFIXES, "slides or bags")
-    chosen_device = choose_devices(suited_to(device, files.values(), TO_ANSWER))[0]
+    chosen_device = choose_devices(suited_to(device, files.values()))[0]
     sources = [Source(slide_id, path, mpp) for slide_id, path in files.items()]
     patient_of = None if patients is None else read_patients(Path(patients), files)
     slide_files = find_slides(sources, None if slides is None else Path(slides))

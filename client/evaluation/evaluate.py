@@ -23,7 +23,7 @@ from fedslide.common.model import Model
 from fedslide.common.questions.scores import NEVER
 from fedslide.common.questions.table import SUBTYPE
 from fedslide.common.release.scorer import Scorer
-from fedslide.common.runtime.devices import TO_ANSWER, choose_devices, suited_to
+from fedslide.common.runtime.devices import choose_devices, suited_to
 from fedslide.common.runtime.errors import InputError, refuse
 from fedslide.common.storage.files import make_folder
 from fedslide.common.tasks.task import ClassName
@@ -53,7 +53,7 @@ def evaluate(
     slides = cohort.with_files([slide for slide in listed if not seen.has(slide.patient)], encoder is not None)
     folder, sources = make_folder(Path(out)), [Source(s.slide_id, Path(s.path), s.mpp) for s in slides]
 
-    chosen_device = choose_devices(suited_to(device, (slide.path for slide in slides), TO_ANSWER))[0]
+    chosen_device = choose_devices(suited_to(device, (slide.path for slide in slides)))[0]
     scorer, encoder, found = Scorer(release, chosen_device), encoder or allowed_encoder, {}
     paths = {slide.slide_id: slide.path for slide in slides}
     for answer, grounds in answer_files(sources, scorer, Judge(release), features_from, encoder, device):

@@ -57,6 +57,8 @@ class Lanes:
         self.regions_at_once = max(1, images // (1 + recipe.tiling.patches_across**2))
         # ONNX Runtime's callers share one pool of threads, and are themselves part of it.
         runtimes = [choose_runtime(recipe, device, exact, each * (self.threads - 1) + 1) for device in devices]
+        for device in devices if self._on_gpu else ():
+            torch.cuda.synchronize(device)  # The lanes' streams would not wait for the weights.
         self._lanes = [
             (device, runtime, torch.cuda.Stream(device) if self._on_gpu else None)
             for _ in range(each)

@@ -15,7 +15,7 @@ from fedslide.client.slides.scan import Scan
 from fedslide.common.runtime.errors import InputError
 
 # An idle reader ends itself, so that none outlives a command that was killed.
-IDLE_SECONDS = 30
+IDLE_SECONDS = 120
 
 
 class Readers:

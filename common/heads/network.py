@@ -11,7 +11,7 @@ from torch.nn.functional import linear, normalize
 from fedslide.common.bags import Bag, Stack, parts_of
 from fedslide.common.heads.fine_tuning import fine_tuned, refitted_layer
 from fedslide.common.heads.protocol import Fitting, Head, Shots
-from fedslide.common.networks.classifier import LAST_LAYER, Classifier, Pass
+from fedslide.common.networks.classifier import Classifier, Pass
 from fedslide.common.networks.inference import run_network
 from fedslide.common.networks.losses import TEMPERATURE
 from fedslide.common.networks.pace import threads_for
@@ -19,6 +19,7 @@ from fedslide.common.networks.table import Network, build_network, class_of
 from fedslide.common.runtime.devices import sent
 
 LEAST_TUNED_SHARE = 0.35
+LAST_LAYER = ("head_weight", "head_bias")
 
 
 class NetworkHead(Network, Head):

@@ -28,7 +28,7 @@ class ADaFGrad(Method):
     def loss(self, step: Step) -> Tensor:
         """Eq. 11."""
         settings, replay = step.settings, step.replay()
-        real, replayed = step.forward(step.real, replay, described=settings.max_regions, once=True)
+        real, replayed = step.forward(step.real, replay, described=settings.max_regions)
         loss = cross_entropy(real.logits, step.real.labels) + ovla_loss(step, real)
         if replay.bags:
             loss += settings.replay_weight * cross_entropy(replayed.logits, replay.labels)

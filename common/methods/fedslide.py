@@ -41,7 +41,7 @@ class FedSlide(Method):
             stand_ins = replace(stand_ins, references=torch.zeros_like(stand_ins.references))
         sources = step.real, replay, stand_ins
         weights = 1.0, settings.replay_weight, settings.stand_in_weight
-        outputs = step.forward(*sources, described=OVLA_REGIONS, once=True)
+        outputs = step.forward(*sources, described=OVLA_REGIONS)
 
         # A site sees classes at other rates than the federation does, and the newest most of all. Offsetting
         # the logits by that ratio keeps its own mix out of the head.

@@ -72,13 +72,8 @@ class Step(Protocol):
     def every_class_and_centre(self) -> tuple[Examples, Examples]:
         """The step's real bags, and some of each class from each centre: real if they are here, else stand-ins."""
 
-    def forward(
-        self, *examples: Examples, described: int = 0, asynchronous: bool = False, once: bool = False
-    ) -> Sequence[Output]:
-        """Run all the examples through the network at once, and give each one's output. See `Pass`.
-
-        `once` promises that this is the step's only pass, and is differentiated once. A GPU is then faster.
-        """
+    def forward(self, *examples: Examples, described: int = 0, asynchronous: bool = False) -> Sequence[Output]:
+        """Run all the examples through the network at once, and give each one's output. See `Pass`."""
 
     def gradient(self, loss: Tensor) -> Tensor:
         """Of all the weights, as one vector."""

@@ -14,7 +14,6 @@ from fedslide.common.methods.protocol import Examples, Kept
 from fedslide.common.methods.stand_ins import StandIns
 from fedslide.common.networks.classifier import Output, Pass
 from fedslide.common.networks.descent import flat_gradient
-from fedslide.common.networks.graphs import can_replay, replayed
 from fedslide.common.networks.learner import Learner
 from fedslide.common.networks.pace import training_precision
 from fedslide.common.networks.sampling import pick
@@ -104,17 +103,12 @@ class StandInStep:
         bags = source.draw(rows, regions, self.network.architecture.patches, self._state.generator)
         return self._examples(bags, source.labels[rows].tolist(), as_shares(expected), source.references(rows))
 
-    def forward(
-        self, *examples: Examples, described: int = 0, asynchronous: bool = False, once: bool = False
-    ) -> Sequence[Output]:
+    def forward(self, *examples: Examples, described: int = 0, asynchronous: bool = False) -> Sequence[Output]:
         device = self._device
         stack = Stack.joined([part.bags for part in examples], device)
         stack.shift(self.settings.slide_noise / self.network.architecture.gain, self._state.generator)
-        if once and can_replay(self.network, stack):
-            output = replayed(self.network, stack, described)
-        else:
-            with training_precision(self.network.architecture, device):
-                output = self.network(stack, Pass(described, self.settings.patch_gradient_share, asynchronous))
+        with training_precision(self.network.architecture, device):
+            output = self.network(stack, Pass(described, self.settings.patch_gradient_share, asynchronous))
         sizes = [len(part.bags) for part in examples]
         return [Output(*part) for part in zip(*(field.float().split(sizes) for field in output), strict=True)]
 

@@ -17,7 +17,6 @@ from fedslide.common.tasks.task import ClassName
 
 MAX_WIDTH = 384
 MIN_WIDTH = 32
-LAST_LAYER = ("head_weight", "head_bias")
 
 
 class Architecture(Record):
@@ -62,8 +61,6 @@ class Classifier(nn.Module):
 
     needs_only_the_mean: ClassVar[bool] = False
     """A bag's mean row gives what the bag would, so training samples no regions."""
-    never_waits: ClassVar[bool] = False
-    """Its pass reads no value back and draws nothing at random, so a GPU can record it and replay it."""
 
     def __init__(self, architecture: Architecture, classes: int) -> None:
         super().__init__()

@@ -114,8 +114,6 @@ class PatchBranch(nn.Module):
 
 
 class HIT(Classifier):
-    never_waits = True
-
     def __init__(self, architecture: Architecture, classes: int) -> None:
         super().__init__(architecture, classes)
         width = architecture.width

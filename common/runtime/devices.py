@@ -13,8 +13,8 @@ from torch import Tensor
 from fedslide.common.runtime.errors import InputError
 from fedslide.common.runtime.gpu_fault import gpu_fault
 
-# The megabytes of bags from which a GPU repays its start: to answer for them, and to train a small network on them.
-TO_ANSWER, TO_TRAIN = 128, 32
+# About four seconds' work for a core, which is what a GPU must save to repay its start.
+MEGABYTES_FOR_A_GPU = 256
 
 
 def choose_device(name: str) -> torch.device:
@@ -34,12 +34,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def suited_to(name: str, files: Iterable[str | Path], least_megabytes: float) -> str:
+def suited_to(name: str, files: Iterable[str | Path]) -> str:
     """`auto` is the CPU for files so small in all that a GPU would take longer to start than it saves."""
     if name != "auto" or not torch.cuda.is_available():
         return name
     sizes = accumulate(path.stat().st_size for path in map(Path, files) if path.is_file())
-    return name if any(size >= least_megabytes * 2**20 for size in sizes) else "cpu"
+    return name if any(size >= MEGABYTES_FOR_A_GPU * 2**20 for size in sizes) else "cpu"
 
 
 @cache

@@ -16,7 +16,7 @@ from joblib import Parallel, delayed
 from fedslide.client.cohorts.cache import Cache
 from fedslide.common.networks.pace import is_small
 from fedslide.common.output.progress import progress
-from fedslide.common.runtime.devices import TO_TRAIN, all_devices, suited_to, usable_cores
+from fedslide.common.runtime.devices import all_devices, suited_to, usable_cores
 from fedslide.simulations.trials.trial import Models, Trial, TrialOutcome, run_trial
 
 MAX_DEFAULT_JOBS = 8
@@ -27,7 +27,7 @@ def devices_for(trials: Sequence[Trial], name: str) -> list[torch.device]:
     """A large network gains from a GPU however few its bags are."""
     if all(is_small(trial.architecture) for trial in trials):
         paths = {slide.path for trial in trials for moment in trial.moments for slide in moment.slides}
-        name = suited_to(name, paths, TO_TRAIN)
+        name = suited_to(name, paths)
     return all_devices(name)
 
 

@@ -5,11 +5,7 @@ import torch
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.training import local
-from fedslide.common.bags import Stack
-from fedslide.common.networks.classifier import Architecture, Pass
-from fedslide.common.networks.descent import Descent, flat_gradient
-from fedslide.common.networks.graphs import can_replay, replayed
-from fedslide.common.networks.table import build_network
+from fedslide.common.networks.descent import Descent
 from fedslide.simulations.baselines.table import ALL_METHODS
 from fedslide.simulations.synthetic.cohorts import Shape, generate_cohort
 from helpers import CPU, KIDNEY, LUNG, QUICK, head_scores, load_cohort, new_federation, teach
@@ -94,17 +90,3 @@ def test_hit_learns_on_the_gpu(slides_and_spec):
     model = teach(new_federation(device=GPU, rounds=4), slides, spec)
     answers = head_scores(model, (Cache().bag(slide.path) for slide in slides), GPU)["network"].argmax(1)
     assert sum(model.classes[n] == s.class_name for n, s in zip(answers, slides, strict=True)) > 0.7 * len(slides)
-
-
-@pytest.mark.gpu
-def test_a_replayed_pass_is_the_networks_own():
-    architecture = Architecture(features=24, patches=0, width=32, centre=(0.5,) * 24, gain=2)
-    for classes, bags in ((2, 5), (3, 16), (4, 17)):
-        network = build_network(architecture, classes).to(GPU)
-        torch.nn.init.normal_(network.head_weight)
-        stack, found = Stack(torch.randn(bags, 14, 24, device=GPU)), []
-        assert can_replay(network, stack)
-        for output in (replayed(network, stack, 3), network(stack, Pass(3))):
-            loss = output.logits.square().sum() + output.regions.sin().sum()
-            found.append((output.logits.detach(), flat_gradient(loss, list(network.parameters()))))
-        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
