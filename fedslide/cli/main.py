@@ -1,6 +1,8 @@
 """The `fedslide` command. Each command imports its work when it runs, so that `--help` is instant."""
 
+import atexit
 import errno
+import gc
 import io
 import sqlite3
 import sys
@@ -55,6 +57,7 @@ def _start(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Searching PyTorch's objects for cycles at the very end takes half a second.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold letters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
