@@ -69,6 +69,12 @@ class EvenBags(Sequence[Bag]):
         kind = EvenBags if isinstance(index, slice) else Bag
         return kind(self.regions[index], None if self.patches is None else self.patches[index])
 
+    def with_patches_where(self, wanted: Sequence[bool]) -> Sequence[Bag]:
+        """The bags, of which the others lose their patches."""
+        if self.patches is None or all(wanted):
+            return self
+        return [bag if keeps else Bag(bag.regions) for bag, keeps in zip(self, wanted, strict=True)]
+
 
 @dataclass(frozen=True)
 class Stack:

@@ -78,10 +78,8 @@ class BufferedRegions:
         def taken(field: Tensor) -> Tensor:
             return torch.unflatten(field.index_select(0, indices).float(), 0, rows.shape)
 
-        bags: Sequence[Bag] = EvenBags(taken(table.regions), taken(table.patches) if any(whole) else None)
-        if any(whole) and not all(whole):
-            bags = [bag if is_whole else Bag(bag.regions) for bag, is_whole in zip(bags, whole, strict=True)]
-        return bags, taken(table.gradients).mean(1)
+        bags = EvenBags(taken(table.regions), taken(table.patches) if any(whole) else None)
+        return bags.with_patches_where(whole), taken(table.gradients).mean(1)
 
 
 def replay_schedule(

@@ -64,6 +64,4 @@ class StandIns:
         spreads = torch.stack([torch.zeros_like(slides[0, 0]) if each is None else each for each in variances]).sqrt()
         noise = drawn.new_empty(len(rows), regions, patches, drawn.shape[-1]).normal_(generator=generator)
         bags = EvenBags(drawn, scale_rows(noise.mul_(spreads[:, None, None]).add_(drawn[:, :, None]), out=noise))
-        if all(variance is not None for variance in variances):
-            return bags
-        return [Bag(bag.regions) if variance is None else bag for bag, variance in zip(bags, variances, strict=True)]
+        return bags.with_patches_where([variance is not None for variance in variances])
