@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._dynamo  # The meta device loads it, which fails while `torch.Generator` is replaced.
 
 from fedslide.client.cohorts.cache import Cache
 from fedslide.client.training import local
